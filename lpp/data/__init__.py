@@ -1,0 +1,1 @@
+"""Prompts, recorded lengths and request traces, as plain records."""

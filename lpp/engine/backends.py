@@ -1,0 +1,90 @@
+"""The three backends: what a step does, and when a response ends."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Protocol
+
+from lpp.engine.cost import CostModel, Work
+from lpp.scheduling import Request, Step
+
+# Runs a step, and returns the next token of each of its sampled requests.
+Forward = Callable[[Step], list[int]]
+
+
+class Backend(Protocol):
+    def now(self) -> float:
+        """Seconds on this backend's clock."""
+
+    def run(self, step: Step) -> tuple[list[int], Work]:
+        """A token for each sampled request, to be appended once for each step of the work."""
+
+    def stops(self, request: Request) -> bool:
+        """Whether the response ends with its latest token."""
+
+
+class _Real:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def run(self, step: Step) -> tuple[list[int], Work]:
+        return self._forward(step), Work.of(step)
+
+
+class _Recorded:
+    _lengths: Mapping[int, int]
+
+    def stops(self, request: Request) -> bool:
+        return request.generated >= self._lengths[request.id]
+
+
+class Live(_Real):
+    """Real forward passes; a response ends when the model or a stop string ends it."""
+
+    def __init__(
+        self, forward: Forward, eos: Collection[int], decode: Callable[[list[int]], str]
+    ) -> None:
+        super().__init__(forward)
+        self._eos, self._decode = eos, decode
+
+    def stops(self, request: Request) -> bool:
+        params = request.params
+        if request.tokens[-1] in self._eos and not params.ignore_eos:
+            return True
+        if not params.stop:
+            return False
+        # A token is at least a byte, so the whole response is decoded only to confirm a hit.
+        recent = min(request.generated, max(len(stop.encode()) for stop in params.stop) + 4)
+        texts = (self._decode(request.tokens[-count:]) for count in (recent, request.generated))
+        return all(any(stop in text for stop in params.stop) for text in texts)
+
+
+class Replay(_Real, _Recorded):
+    """Real forward passes; a response ends at the length recorded for its request id."""
+
+    def __init__(self, forward: Forward, lengths: Mapping[int, int]) -> None:
+        super().__init__(forward)
+        self._lengths = lengths
+
+
+class Simulate(_Recorded):
+    """A cost model advances the clock, over many identical decode steps at once."""
+
+    def __init__(self, cost: CostModel, lengths: Mapping[int, int]) -> None:
+        self._cost, self._lengths = cost, lengths
+        self.clock = 0.0
+
+    def now(self) -> float:
+        return self.clock
+
+    def run(self, step: Step) -> tuple[list[int], Work]:
+        repeats = step.horizon
+        if repeats > 1:
+            unfinished = (r for r in step.requests if not r.finish_reason)
+            left = (min(self._lengths[r.id], r.limit) - r.generated for r in unfinished)
+            repeats = max(1, min(repeats, *left))
+        work = Work.of(step, repeats)
+        self.clock += self._cost.seconds(work)
+        return [0] * (work.samples // repeats), work

@@ -1,0 +1,83 @@
+"""What steps compute, and the time that a machine needs for it."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from lpp.scheduling import Step
+from lpp.settings import Count, NonNegative, settings
+
+
+@dataclass(slots=True)
+class Work:
+    """Totals over one or more steps."""
+
+    steps: int = 0  # each reads all the weights
+    tokens: int = 0  # through the layers
+    samples: int = 0  # through the output head and the sampler
+    keys: int = 0  # read from the KV cache
+    pairs: int = 0  # query-key products beyond one for each key read: prefill attention
+
+    @classmethod
+    def of(cls, step: Step, repeats: int = 1) -> "Work":
+        """The work of `step`; a decode step may be repeated, with contexts growing as it goes."""
+        rows, tokens = len(step.requests), sum(step.counts)
+        keys = sum([request.computed for request in step.requests]) + tokens
+        pairs = 0
+        if tokens > rows:
+            chunks = zip(step.requests, step.counts, strict=True)
+            pairs = sum((n - 1) * r.computed + n * (n - 1) // 2 for r, n in chunks)
+        growth = rows * repeats * (repeats - 1) // 2
+        samples = len(step.sampled())
+        return cls(repeats, tokens * repeats, samples * repeats, keys * repeats + growth, pairs)
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(
+            self.steps + other.steps,
+            self.tokens + other.tokens,
+            self.samples + other.samples,
+            self.keys + other.keys,
+            self.pairs + other.pairs,
+        )
+
+
+@settings
+class CostModel:
+    """Seconds for each unit of `Work`, for one model on one machine."""
+
+    origin: str
+    step_s: NonNegative
+    token_s: NonNegative
+    sample_s: NonNegative = 0.0
+    key_s: NonNegative = 0.0
+    pair_s: NonNegative = 0.0
+    kv_tokens: Count
+
+    def seconds(self, work: Work) -> float:
+        return (
+            self.step_s * work.steps
+            + self.token_s * work.tokens
+            + self.sample_s * work.samples
+            + self.key_s * work.keys
+            + self.pair_s * work.pairs
+        )
+
+    @classmethod
+    def fit(cls, timings: Sequence[tuple[Work, float]], origin: str, kv_tokens: int) -> "CostModel":
+        """The non-negative prices with the least squared relative error on `timings`."""
+        from scipy.optimize import nnls
+
+        relative = np.array([np.array(astuple(work)) / seconds for work, seconds in timings])
+        step, token, sample, key, pair = (
+            float(f"{price:.4g}") for price in nnls(relative, np.ones(len(timings)))[0]
+        )
+        return cls(
+            origin=origin,
+            step_s=step,
+            token_s=token,
+            sample_s=sample,
+            key_s=key,
+            pair_s=pair,
+            kv_tokens=kv_tokens,
+        )

@@ -1,0 +1,35 @@
+"""Finding a model's files, on the hub or in a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lpp.engine.spec import ModelSpec
+from lpp.errors import UserError
+from lpp.settings import digest
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
+    """Turn a failure to get model `name` into a message that says how to supply it."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"cannot load the model {name}; give a hub id that this machine can reach, or a folder "
+            f"with its config, tokenizer and weights ({cause})"
+        ) from error
+
+
+def revision(model: ModelSpec) -> str | None:
+    """Something that changes whenever the weights behind the model's name do."""
+    if model.random_config:
+        return None
+    if model.is_folder:
+        files = sorted(path for path in Path(model.name).iterdir() if path.is_file())
+        return digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+    from huggingface_hub import hf_hub_download
+
+    with fetching(model.name):
+        return Path(hf_hub_download(model.name, "config.json")).parent.name  # the commit

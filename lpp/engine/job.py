@@ -1,0 +1,116 @@
+"""Feeds the loop from a stream of requests, and keeps it going through faults."""
+
+import logging
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from lpp.engine.backends import Backend
+from lpp.engine.cost import Work
+from lpp.engine.loop import Loop
+from lpp.errors import UserError
+from lpp.scheduling import BlockPool, Limits, Policy, Request, SamplingParams
+from lpp.scheduling.blocks import BLOCK_SIZE
+from lpp.settings import digest
+
+log = logging.getLogger(__name__)
+
+
+def make_request(id: int, tokens: list[int], params: SamplingParams, key: object = None) -> Request:
+    """A request whose draws follow from the seed and `key`, which is its id unless given."""
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    stream = int(digest(seed, id if key is None else key)[:16], 16)
+    return Request(id, list(tokens), params.max_tokens, params, stream)
+
+
+@dataclass
+class Memory:
+    """A KV cache, and the loop whose keys it now holds."""
+
+    tokens: int
+    user: Loop | None = None
+
+
+@dataclass
+class Job:
+    """A policy on a backend, fed from a stream of requests."""
+
+    policy: Policy
+    backend: Backend
+    limits: Limits
+    memory: Memory
+    context: int | None = None
+    vocab_size: int | None = None
+    work: Work = field(default_factory=Work)
+    seconds: float = 0.0
+
+    def run(self, requests: Iterable[Request], window: int | None = None) -> Iterator[Request]:
+        """Yield each request as it finishes, holding at most `window` unanswered ones."""
+        source, unanswered = iter(requests), dict[int, Request]()
+        loop, began = self._start([]), self.backend.now()
+        while True:
+            for request in self._arrivals(source, window, unanswered):
+                if request.finish_reason:
+                    yield request
+                else:
+                    loop.policy.add(request)
+            if not unanswered:
+                return
+            if self.memory.user is not loop:  # another job ran while this one was suspended
+                loop = self._start(unanswered.values())
+            try:
+                finished = loop.step()
+            except MemoryError:
+                self._shrink(len(loop.policy.running))
+                loop = self._start(unanswered.values())
+                continue
+            self.work, self.seconds = loop.work, self.backend.now() - began
+            for request in finished:
+                yield unanswered.pop(request.id)
+
+    def _arrivals(
+        self, source: Iterator[Request], window: int | None, unanswered: dict[int, Request]
+    ) -> Iterator[Request]:
+        while fresh := list(islice(source, None if window is None else window - len(unanswered))):
+            for request in fresh:
+                request.error = request.error or self._fit(request)
+                if request.error:
+                    request.finish_reason = "error"
+                else:
+                    unanswered[request.id] = request
+                yield request
+
+    def _fit(self, request: Request) -> str | None:
+        """Lower the request's limit to what the context and the cache can hold, or say why not."""
+        size = request.prompt_len
+        if not size:
+            return "the prompt is empty"
+        if (
+            self.vocab_size
+            and not 0 <= min(request.tokens) <= max(request.tokens) < self.vocab_size
+        ):
+            return f"the prompt has a token id outside the model's 0 to {self.vocab_size - 1}"
+        budget = self.memory.tokens // BLOCK_SIZE * BLOCK_SIZE
+        for name, room in (("the model's context", self.context), ("the KV budget", budget)):
+            if room is not None:
+                if size >= room:
+                    return f"the prompt has {size} tokens, and {name} holds {room} with the answer"
+                request.limit = min(request.limit, room - size)
+        return None
+
+    def _start(self, unanswered: Iterable[Request]) -> Loop:
+        loop = Loop(self.policy, self.backend, BlockPool(self.memory.tokens), self.limits)
+        loop.work, self.memory.user = self.work, loop
+        for request in unanswered:
+            if request.blocks or request.generated:
+                request.restart()
+            loop.policy.add(request)
+        return loop
+
+    def _shrink(self, rows: int) -> None:
+        if self.limits == Limits(1, 1):
+            raise UserError("out of memory with one token a step; quantize or use a smaller model")
+        rows = min(rows, self.limits.rows)
+        self.limits = Limits(max(1, rows // 2), max(1, self.limits.tokens // 2))
+        log.warning("Out of memory; going on with at most %d rows a step", self.limits.rows)

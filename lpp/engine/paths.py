@@ -1,0 +1,116 @@
+"""The check at load: take the fastest path that gives the untouched model's own logits."""
+
+import gc
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lpp.engine.fused import can_fuse, fuse
+from lpp.engine.graphs import GraphedModel
+from lpp.engine.kernels import fast_kernels
+from lpp.engine.kernels.plain import Kernels
+from lpp.engine.padded import PaddedModel, UncachedModel
+from lpp.engine.paged import PagedModel
+from lpp.scheduling import BlockPool, Request, Step
+
+log = logging.getLogger(__name__)
+
+# Two prompts that share one block and part of the next, and then decode.
+_PROMPTS, _SHARED, _DECODES, _KV_TOKENS = (37, 23), 19, 2, 256
+# Relative error of the logits. Half precision differs this much between two right answers.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+
+
+class Path(Protocol):
+    model: Any
+
+    def __call__(self, step: Step) -> Tensor:
+        """Logits for the step's sampled requests."""
+
+
+def _fused(model: Any, kind: type[PagedModel]) -> PagedModel:
+    kernels = fast_kernels(model.device)
+    path = kind(model, kernels, _KV_TOKENS)
+    fuse(model, kernels)
+    return path
+
+
+PATHS: dict[str, Callable[[Any], Path]] = {
+    "graphed": lambda model: _fused(model, GraphedModel),
+    "fused": lambda model: _fused(model, PagedModel),
+    "paged": lambda model: PagedModel(model, fast_kernels(model.device), _KV_TOKENS),
+    "paged, plain kernels": lambda model: PagedModel(model, Kernels(), _KV_TOKENS),
+    "padded": PaddedModel,
+}
+
+
+def choose_path(load: Callable[[], Any]) -> tuple[str, Path]:
+    """`load` is called again whenever a failed path has left the model transformed."""
+    model = load()
+    attention = model.config._attn_implementation
+    texts = _probe_texts(model.get_input_embeddings().num_embeddings)
+    with torch.inference_mode():
+        expected = [
+            model(torch.tensor([t], device=model.device), use_cache=False).logits[0] for t in texts
+        ]
+    tolerance = _TOLERANCE[torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype]
+
+    for name, build in PATHS.items():
+        fusing = name in ("graphed", "fused")
+        if (fusing and not can_fuse(model)) or (name == "graphed" and model.device.type != "cuda"):
+            continue
+        try:
+            path = build(model)
+            error = _error(path, texts, expected)
+            if error <= tolerance:
+                log.debug("The %s path is within %.1e of the model's own logits", name, error)
+                return name, path
+            reason = f"its logits are off by {error:.1%}"
+        except Exception as failure:  # whatever stops a fast path, the next one may still run
+            reason = " ".join(str(failure).split())[:200]
+        log.warning("This model cannot take the %s path, so it will be slower: %s", name, reason)
+        if fusing:
+            model = path = None  # type: ignore[assignment]
+            gc.collect()
+            model = load()
+        elif model.config._attn_implementation != attention:
+            model.set_attn_implementation(attention)
+    return "uncached", UncachedModel(model)
+
+
+def _probe_texts(vocab_size: int) -> list[list[int]]:
+    # Low ids are common tokens, whose logits are least disturbed by rounding.
+    generator = torch.Generator().manual_seed(0)
+    high = min(vocab_size, 1000)
+    first, second = (
+        torch.randint(high // 3, high, (size + _DECODES,), generator=generator).tolist()
+        for size in _PROMPTS
+    )
+    return [first, first[:_SHARED] + second[_SHARED:]]
+
+
+@torch.inference_mode()
+def _error(path: Path, texts: list[list[int]], expected: list[Tensor]) -> float:
+    pool = BlockPool(_KV_TOKENS)
+    requests = [Request(i, text[:-_DECODES], _DECODES) for i, text in enumerate(texts)]
+    got, wanted = [], []
+    for _ in range(1 + _DECODES):
+        step = Step()
+        for request in requests:
+            if not request.blocks:
+                pool.admit(request)
+            pool.extend(request, request.pending)
+            step.add(request, request.pending)
+        step.copies = pool.take_copies()
+        got.append(path(step).clone())
+        for request, text, logits in zip(requests, texts, expected, strict=True):
+            request.computed = len(request.tokens)
+            wanted.append(logits[request.computed - 1])
+            request.tokens = text[: request.computed + 1]
+    a, b = (
+        x.float() - x.float().mean(1, keepdim=True) for x in (torch.cat(got), torch.stack(wanted))
+    )
+    return float((a - b).norm() / b.norm())

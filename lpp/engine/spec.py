@@ -1,0 +1,37 @@
+"""Which model to run, and how."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from lpp.engine.cost import CostModel
+from lpp.settings import Count, settings
+
+BackendName = Literal["live", "replay", "simulate"]
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+Quantization = Literal["4bit", "8bit"]
+
+
+@settings
+class ModelSpec:
+    name: str  # a hub id or a folder
+    dtype: DType = "auto"
+    quantization: Quantization | None = None
+    tokenizer: str | None = None  # when it is not the model's own
+    chat_template: str | None = None  # when the tokenizer has none, or the wrong one
+    random_config: dict[str, Any] | None = None  # a transformers config to fill with random weights
+    trust_remote_code: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+
+@settings
+class EngineSpec:
+    """Whatever is left unset is chosen from the device."""
+
+    device: str = "auto"
+    kv_tokens: Count | None = None
+    max_rows: Count | None = None
+    max_step_tokens: Count | None = None
+    cost: CostModel | None = None  # the machine that `simulate` stands in for

@@ -1,0 +1,139 @@
+"""The Python API."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lpp.data.records import Prompt
+from lpp.engine import CostModel, Engine, EngineSpec, ModelSpec, make_request
+from lpp.engine.spec import BackendName, DType, Quantization
+from lpp.engine.tokenizer import approximate_tokens
+from lpp.errors import UserError
+from lpp.perception import load_predictor
+from lpp.scheduling import Continuous, Policy, Request, SamplingParams, Vanilla
+from lpp.scheduling.request import FinishReason
+
+__all__ = ["LLM", "Output", "SamplingParams"]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    index: int  # of its prompt
+    text: str
+    token_ids: list[int]  # with the end-of-sequence token, if the model wrote one
+    finish_reason: FinishReason
+    prompt_tokens: int
+    error: str | None = None
+
+
+class LLM:
+    """A model that answers many prompts at once. Whatever is left unset is chosen from the device.
+
+    model: a hub id or a folder.
+    predictor: a folder saved by `train_predictor.py`, for the policy to schedule on.
+    backend: `replay` and `simulate` end responses at the `lengths` given to `generate`, and
+        `simulate` needs a `cost` model instead of weights.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        dtype: DType = "auto",
+        quantization: Quantization | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+        device: str = "auto",
+        kv_tokens: int | None = None,
+        max_rows: int | None = None,
+        policy: Policy | None = None,
+        predictor: str | Path | None = None,
+        backend: BackendName = "live",
+        cost: CostModel | None = None,
+    ) -> None:
+        if backend not in ("live", "replay", "simulate"):
+            raise UserError(f"backend must be live, replay or simulate, not {backend!r}")
+        spec = ModelSpec(
+            name=str(model),
+            dtype=dtype,
+            quantization=quantization,
+            chat_template=chat_template,
+            trust_remote_code=trust_remote_code,
+        )
+        limits = EngineSpec(device=device, kv_tokens=kv_tokens, max_rows=max_rows, cost=cost)
+        self.engine = Engine(spec, limits)
+        self.backend = backend
+        self.predictor = load_predictor(predictor, self.engine) if predictor else None
+        # A padded batch cannot take in new rows, so the plain path does best with static ones.
+        paged = backend == "simulate" or self.engine.runner.paged
+        self.policy = policy or (Continuous() if paged else Vanilla())
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        lengths: Sequence[int] | None = None,
+    ) -> list[Output]:
+        """One output for each prompt, in order. A bad prompt gives an `error` output."""
+        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], dict | int)):
+            prompts = [prompts]  # type: ignore[list-item]
+        params = sampling_params or SamplingParams()
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        for name, values in (("sampling params", each), ("lengths", lengths)):
+            if values is not None and len(values) != len(prompts):
+                raise UserError(f"{len(values)} {name} were given for {len(prompts)} prompts")
+        outputs = self.stream(
+            zip(range(len(prompts)), prompts, each, strict=True),
+            template_args=template_args,
+            lengths=None if lengths is None else dict(enumerate(lengths)),
+        )
+        return sorted(outputs, key=lambda output: output.index)
+
+    def stream(
+        self,
+        items: Iterable[tuple[int, Prompt, SamplingParams]],
+        *,
+        window: int | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        lengths: Mapping[int, int] | None = None,
+    ) -> Iterator[Output]:
+        """Answer (index, prompt, params) items, yielding each output as it finishes.
+
+        Indices must differ; with the seed they fix the random draws. No more than `window`
+        unanswered items are scheduled at a time.
+        """
+        job = self.engine.job(self.policy, self.backend, lengths)
+        pairs = ((item[1], self._request(*item, template_args)) for item in items)
+        if self.predictor and self.policy.uses_forecasts:
+            requests = self.predictor.forecasting(job, self.engine, pairs)
+        else:
+            requests = (request for _, request in pairs)
+        return map(self._output, job.run(requests, window))
+
+    def _request(
+        self,
+        index: int,
+        prompt: Prompt,
+        params: SamplingParams,
+        template_args: Mapping[str, Any] | None,
+    ) -> Request:
+        if self.backend == "simulate":
+            return make_request(index, approximate_tokens(prompt), params)
+        try:
+            return make_request(index, self.engine.tokenizer.encode(prompt, template_args), params)
+        except UserError as error:
+            return Request(index, [], 0, params, error=str(error))
+
+    def _output(self, request: Request) -> Output:
+        assert request.finish_reason
+        tokens, text = request.response, ""
+        if self.backend != "simulate" and tokens:
+            ended = tokens[-1] in self.engine.eos and not request.params.ignore_eos
+            text = self.engine.tokenizer.decode(tokens[:-1] if ended else tokens)
+        text = text[: min((text.index(s) for s in request.params.stop if s in text), default=None)]
+        return Output(
+            request.id, text, tokens, request.finish_reason, request.prompt_len, request.error
+        )

@@ -1,0 +1,96 @@
+"""Saved predictors: a folder of safetensors and JSON, described by `predictor.json`."""
+
+import json
+import pkgutil
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError
+
+from lpp.data.records import Query
+from lpp.engine import Engine, ModelSpec
+from lpp.errors import UserError, describe
+from lpp.perception.predictor import Log, Predictor
+from lpp.settings import Count, settings
+
+FORMAT = 1
+MANIFEST = "predictor.json"
+
+
+@settings
+class Manifest:
+    format: int
+    kind: str  # the predictor's class
+    settings: dict[str, Any]
+    model: ModelSpec  # what it reads prompts with, unless its settings name a reader
+    trained_for: str  # the model whose response lengths it learned
+    limit: Count
+    examples: int
+    train_s: float
+
+
+def train_predictor(
+    predictor: Predictor, queries: Sequence[Query], folder: Path, *,
+    engine: Engine, trained_for: str, limit: int, seed: int = 0, log: Log = lambda _: None,
+) -> None:  # fmt: skip
+    """Fit `predictor` and save it in `folder`, for `load_predictor`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    predictor.bind(engine, limit)
+    began = time.perf_counter()
+    predictor.fit(queries, folder, seed, log)
+    manifest = Manifest(
+        format=FORMAT,
+        kind=f"{type(predictor).__module__}.{type(predictor).__name__}",
+        settings=asdict(predictor),
+        model=replace(engine.model, dtype="auto", trust_remote_code=False),
+        trained_for=trained_for,
+        limit=limit,
+        examples=len(queries),
+        train_s=round(time.perf_counter() - began, 1),
+    )
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        data = json.loads((folder / MANIFEST).read_bytes())
+        if data["format"] > FORMAT:
+            raise UserError(f"its format is {data['format']}, which needs a newer lpp")
+        return TypeAdapter(Manifest).validate_python(data)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else error
+        raise UserError(
+            f"{folder} is not a predictor saved by train_predictor.py: {cause}"
+        ) from error
+
+
+def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predictor:
+    """It shares `engine` if that runs the model it was trained on, and otherwise loads its own."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    # A downloaded folder must not be able to run code, the hub's or an imported module's.
+    module = manifest.kind.rpartition(".")[0]
+    trusted = module.startswith("lpp.perception.") or module in sys.modules
+    kind = pkgutil.resolve_name(manifest.kind) if trusted else None
+    if not (isinstance(kind, type) and issubclass(kind, Predictor)):
+        raise UserError(f"{folder} holds a {manifest.kind}; import that class's module first")
+    if engine is None or not _same_model(engine.model, manifest.model):
+        engine = Engine(replace(manifest.model, trust_remote_code=False))
+
+    predictor = kind(**manifest.settings)
+    predictor.bind(engine, manifest.limit)
+    predictor.train_s = manifest.train_s
+    try:
+        predictor.load(folder)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"the predictor in {folder} is incomplete: {error}") from error
+    return predictor
+
+
+def _same_model(a: ModelSpec, b: ModelSpec) -> bool:
+    return replace(a, dtype="auto", trust_remote_code=False) == replace(b, trust_remote_code=False)
