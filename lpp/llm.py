@@ -1,7 +1,7 @@
 """The Python API."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
 from lpp.perception import load_predictor
-from lpp.scheduling import Continuous, Policy, Request, SamplingParams, Vanilla
+from lpp.scheduling import Continuous, Forecast, Policy, Request, SamplingParams, Vanilla
 from lpp.scheduling.request import FinishReason
 
 __all__ = ["LLM", "Output", "SamplingParams"]
@@ -25,6 +25,7 @@ class Output:
     finish_reason: FinishReason
     prompt_tokens: int
     error: str | None = None
+    forecast: Forecast | None = field(default=None, compare=False)  # what it was scheduled on
 
 
 class LLM:
@@ -135,5 +136,6 @@ class LLM:
             text = self.engine.tokenizer.decode(tokens[:-1] if ended else tokens)
         text = text[: min((text.index(s) for s in request.params.stop if s in text), default=None)]
         return Output(
-            request.id, text, tokens, request.finish_reason, request.prompt_len, request.error
-        )
+            request.id, text, tokens, request.finish_reason, request.prompt_len, request.error,
+            request.forecast,
+        )  # fmt: skip

@@ -14,6 +14,11 @@ from lpp.errors import UserError
 
 # A noncharacter that hides a control token's text from the template's own control tokens.
 _MARK = "\ufdd0"
+# Transformers would take these as its own options, not as the template's variables.
+_RESERVED = {
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages",
+    "return_assistant_tokens_mask", "tokenize",
+}  # fmt: skip
 
 
 class Tokenizer:
@@ -54,16 +59,22 @@ class Tokenizer:
             ids = self._encode_chat(chat, template_args or {})
         else:
             ids = self.hf.encode(text_of(chat), split_special_tokens=True)
-        return [id % self._fold for id in ids] if self._fold else ids
+        return self._folded(ids)
 
     def encode_text(self, text: str) -> list[int]:
         """Bare text, with no template and no start token."""
-        return self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return self._folded(
+            self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
+        )
 
     def decode(self, tokens: list[int]) -> str:
         return self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def _folded(self, ids: list[int]) -> list[int]:
+        return [id % self._fold for id in ids] if self._fold else ids
+
     def _encode_chat(self, chat: Messages, template_args: Mapping[str, Any]) -> list[int]:
+        check_template_args(template_args)
         hidden: list[str] = []
 
         def hide(match: re.Match[str]) -> str:
@@ -76,7 +87,7 @@ class Tokenizer:
             text = self.hf.apply_chat_template(
                 chat, tokenize=False, add_generation_prompt=True, **template_args
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise UserError(f"the model's chat template refuses this prompt: {error}") from error
         if not hidden:
             return self.hf.encode(text, add_special_tokens=False)
@@ -89,6 +100,11 @@ class Tokenizer:
                     re.sub(rf"{_MARK}(\d+){_MARK}", lambda m: hidden[int(m[1])], piece)
                 )
         return ids
+
+
+def check_template_args(args: Mapping[str, Any]) -> None:
+    if reserved := _RESERVED.intersection(args):
+        raise UserError(f"{min(reserved)} cannot be a template argument")
 
 
 def approximate_tokens(prompt: Prompt) -> list[int]:

@@ -1,0 +1,119 @@
+"""The `lpp` command. It imports almost nothing until its arguments are parsed."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+EXPERIMENTS = {
+    "train-predictor": "sample response lengths and train a predictor",
+    "eval-perception": "score how well predictors perceive length",
+    "bench-schedule": "run the scheduling and routing benchmarks",
+}
+_REFUSED, _INTERRUPTED = 2, 130
+_STATUS = (
+    "Run the same command again to go on after an interruption. Exit status: 0 done, 1 stopped by "
+    "a fault such as a full disk, 2 refused, 3 done with rows in error, 130 interrupted."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_REFUSED, f"lpp: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv and argv[0].replace("_", "-") in EXPERIMENTS:
+        import_module("lpp.experiments.main").main(argv[0].replace("-", "_"), argv[1:])
+        return 0
+    args = _parser().parse_args(argv)
+
+    from lpp.errors import UserError
+
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("lpp").setLevel(logging.INFO)
+    try:
+        return import_module(f"lpp.commands.{args.command}").run(args)
+    except UserError as error:
+        print(f"lpp: error: {error}", file=sys.stderr)
+        return _REFUSED
+    except KeyboardInterrupt:
+        print("Interrupted; run the same command to go on.", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="lpp", description="Predict how long an LLM's responses will be, and schedule on that."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def file_command(name: str, purpose: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=purpose, description=purpose, epilog=_STATUS)
+        add = command.add_argument
+        add("input", type=Path, help="a .jsonl, .json, .csv, .tsv, .parquet or .txt file")
+        add("-o", "--output", type=Path, required=True, help="JSON Lines, in the input's order")
+        add("--column", metavar="NAME", help="the prompts' column, if it has no usual name")
+        add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+        return command
+
+    _generate_options(file_command("generate", "answer a file of prompts"))
+    predict = file_command("predict", "estimate the length of each prompt's answer")
+    predict.add_argument(
+        "--predictor", type=Path, required=True, metavar="DIR", help="from lpp train-predictor"
+    )
+    for name, purpose in EXPERIMENTS.items():
+        commands.add_parser(name, help=f"{purpose} (takes Hydra's KEY=VALUE)")
+    return parser
+
+
+def _generate_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("model").add_argument
+    add("--model", required=True, metavar="NAME", help="a hub id or a folder")
+    dtypes = ("auto", "float32", "bfloat16", "float16")
+    add("--dtype", choices=dtypes, default="auto", help="default: the device's fastest")
+    add("--quantization", choices=("4bit", "8bit"), help="quantize the weights as they load")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+    add = command.add_argument_group("prompts").add_argument
+    add("--system", metavar="TEXT", help="a system prompt, for rows that have none")
+    example = "for the chat template, such as '{\"enable_thinking\": false}'"
+    add("--template-args", type=_json_object, default={}, metavar="JSON", help=example)
+
+    add = command.add_argument_group("sampling").add_argument
+    add("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=1.0, metavar="P", help="default: 1, every token")
+    add("--top-k", type=int, default=0, metavar="K", help="default: 0, every token")
+    add("--seed", type=int, default=0, metavar="S", help="default: 0")
+    add("--stop", action="append", metavar="TEXT", help="end an answer here; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
+
+    add = command.add_argument_group("scheduling").add_argument
+    add("--predictor", type=Path, metavar="DIR", help="schedule on this predictor's lengths")
+    add("--kv-tokens", type=_count, metavar="N", help="KV cache size (default: from free memory)")
+    add("--max-rows", type=_count, metavar="N", help="most rows in a step (default: by device)")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise argparse.ArgumentTypeError(f'must be JSON like {{"name": false}}, not {text!r:.80}')
+
+
+if __name__ == "__main__":
+    sys.exit(main())

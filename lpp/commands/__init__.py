@@ -1,0 +1,1 @@
+"""What `lpp generate` and `lpp predict` do. Nothing slow is imported until the input is checked."""
