@@ -13,20 +13,29 @@ from torch import Tensor, nn
 from lpp.engine.fused import FusedLayer
 
 
-@contextmanager
-def adapted(model: Any, folder: Path) -> Iterator[None]:
-    """Add the adapter's updates through hooks. No weight changes, so nothing can stay behind."""
-    config = json.loads((folder / "adapter_config.json").read_text())
-    scale = config["lora_alpha"] / config["r"]
-    weights = load_file(folder / "adapter_model.safetensors")
-    with ExitStack() as hooks:
-        for key in (key for key in weights if key.endswith(".lora_A.weight")):
-            down, up = weights[key], weights[key.replace("lora_A", "lora_B")] * scale
-            name = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-            module, column = _find(model, name)
-            factors = (factor.T.to(model.device, model.dtype).contiguous() for factor in (down, up))
-            hooks.enter_context(module.register_forward_hook(partial(_add, column, *factors)))
-        yield
+class Adapter:
+    def __init__(self, folder: Path) -> None:
+        config = json.loads((folder / "adapter_config.json").read_text())
+        weights = load_file(folder / "adapter_model.safetensors")
+        scale = config["lora_alpha"] / config["r"]
+        self._factors = {
+            key.removeprefix("base_model.model.").removesuffix(".lora_A.weight"): (
+                down.T,
+                weights[key.replace("lora_A", "lora_B")].T.float() * scale,
+            )
+            for key, down in weights.items()
+            if key.endswith(".lora_A.weight")
+        }
+
+    @contextmanager
+    def applied(self, model: Any) -> Iterator[None]:
+        """Add its updates through hooks. No weight changes, so nothing can stay behind."""
+        with ExitStack() as hooks:
+            for name, factors in self._factors.items():
+                module, column = _find(model, name)
+                down, up = (f.to(model.device, model.dtype).contiguous() for f in factors)
+                hooks.enter_context(module.register_forward_hook(partial(_add, column, down, up)))
+            yield
 
 
 def _find(model: Any, name: str) -> tuple[nn.Module, int]:

@@ -33,7 +33,7 @@ class Engine:
     @cached_property
     def eos(self) -> set[int]:
         """Every token that ends a response."""
-        return self.runner.eos or self.tokenizer.eos
+        return self.runner.eos | self.tokenizer.eos
 
     def unload(self) -> None:
         """Free the model's memory, as before training. It loads again when it is next used."""

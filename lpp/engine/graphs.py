@@ -64,7 +64,7 @@ class GraphedModel(PagedModel):
         if (
             step.copies
             or real > MAX_ROWS
-            or any(request.pending > 1 for request in step.requests)
+            or any(r.pending > 1 or not r.generated for r in step.requests)
             or sum(len(request.blocks) for request in step.requests) > MAX_BLOCKS
         ):
             return super().__call__(step)

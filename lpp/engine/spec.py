@@ -35,3 +35,7 @@ class EngineSpec:
     max_rows: Count | None = None
     max_step_tokens: Count | None = None
     cost: CostModel | None = None  # the machine that `simulate` stands in for
+
+    def for_helper(self) -> "EngineSpec":
+        """For a second, smaller model on the same device, which must leave it the memory."""
+        return EngineSpec(device=self.device, kv_tokens=16384)

@@ -1,8 +1,8 @@
 """The interface of a predictor."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -33,17 +33,29 @@ class Predictor(ABC):
     target: Literal["max", "mean"] = "max"
     reader: str | None = None
 
+    @property
+    def name(self) -> str:
+        """Its module's name, which is also its config's."""
+        return type(self).__module__.rpartition(".")[2]
+
+    def reader_spec(self, model: ModelSpec) -> ModelSpec:
+        return model if self.reader in (None, model.name) else ModelSpec(name=str(self.reader))
+
     def bind(self, engine: Engine, limit: int) -> None:
         """`limit` is the most tokens that the responses in question may have."""
-        if self.reader and self.reader != engine.model.name:
-            engine = Engine(ModelSpec(name=self.reader), replace(engine.spec, kv_tokens=None))
-        self.engine = engine
+        reader = self.reader_spec(engine.model)
+        self.engine = engine if reader is engine.model else Engine(reader, engine.spec.for_helper())
         self.limit = limit
         self.work = Work()  # of all its forward passes so far, for simulation to price
+        self.predict_s = 0.0  # spent so far on the forecasts for jobs
         self.train_s = 0.0
 
     def label(self, query: Query) -> float:
         return max(query.lengths) if self.target == "max" else fmean(query.lengths)
+
+    def warm_up(self) -> None:
+        """Load and compile whatever predicting needs, so that a timing leaves it out."""
+        self.predict(["Hello"])
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:  # noqa: B027
         """Learn from `queries`, and leave the result in `folder` as safetensors and JSON."""
@@ -62,7 +74,9 @@ class Predictor(ABC):
         source = iter(pairs)
         while chunk := list(islice(source, _CHUNK)):
             sound = [(prompt, request) for prompt, request in chunk if not request.error]
+            began = time.perf_counter()
             forecasts = self.predict([prompt for prompt, _ in sound]) if sound else []
+            self.predict_s += time.perf_counter() - began
             for (_, request), forecast in zip(sound, forecasts, strict=True):
                 request.forecast = forecast
             yield from (request for _, request in chunk)

@@ -5,7 +5,7 @@ import pkgutil
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,20 @@ from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec
 from lpp.errors import UserError, describe
 from lpp.perception.predictor import Log, Predictor
-from lpp.settings import Count, settings
+from lpp.settings import Count, digest, settings
 
 FORMAT = 1
 MANIFEST = "predictor.json"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a predictor is trained on."""
+
+    queries: Sequence[Query]
+    trained_for: str  # the model whose response lengths these are
+    limit: int  # on those responses
+    seed: int = 0
 
 
 @settings
@@ -28,32 +38,46 @@ class Manifest:
     kind: str  # the predictor's class
     settings: dict[str, Any]
     model: ModelSpec  # what it reads prompts with, unless its settings name a reader
-    trained_for: str  # the model whose response lengths it learned
+    trained_for: str
     limit: Count
     examples: int
+    recipe: str  # a digest
     train_s: float
 
 
 def train_predictor(
-    predictor: Predictor, queries: Sequence[Query], folder: Path, *,
-    engine: Engine, trained_for: str, limit: int, seed: int = 0, log: Log = lambda _: None,
-) -> None:  # fmt: skip
+    predictor: Predictor, engine: Engine, recipe: Recipe, folder: Path, log: Log = lambda _: None
+) -> None:
     """Fit `predictor` and save it in `folder`, for `load_predictor`."""
     folder.mkdir(parents=True, exist_ok=True)
-    predictor.bind(engine, limit)
+    predictor.bind(engine, recipe.limit)
     began = time.perf_counter()
-    predictor.fit(queries, folder, seed, log)
+    predictor.fit(recipe.queries, folder, recipe.seed, log)
     manifest = Manifest(
         format=FORMAT,
-        kind=f"{type(predictor).__module__}.{type(predictor).__name__}",
+        kind=_kind(predictor),
         settings=asdict(predictor),
-        model=replace(engine.model, dtype="auto", trust_remote_code=False),
-        trained_for=trained_for,
-        limit=limit,
-        examples=len(queries),
+        model=_portable(engine.model),
+        trained_for=recipe.trained_for,
+        limit=recipe.limit,
+        examples=len(recipe.queries),
+        recipe=digest(recipe),
         train_s=round(time.perf_counter() - began, 1),
     )
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+
+
+def find_predictor(parent: Path, wanted: Predictor, engine: Engine, recipe: Recipe) -> Path | None:
+    """The folder in `parent` that training would reproduce, on whichever device."""
+    for folder in sorted(path.parent for path in parent.glob(f"*/{MANIFEST}")):
+        saved = read_manifest(folder)
+        if (
+            (saved.kind, saved.model) == (_kind(wanted), _portable(engine.model))
+            and type(wanted)(**saved.settings) == wanted
+            and saved.recipe == digest(recipe)
+        ):
+            return folder
+    return None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -79,8 +103,8 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     kind = pkgutil.resolve_name(manifest.kind) if trusted else None
     if not (isinstance(kind, type) and issubclass(kind, Predictor)):
         raise UserError(f"{folder} holds a {manifest.kind}; import that class's module first")
-    if engine is None or not _same_model(engine.model, manifest.model):
-        engine = Engine(replace(manifest.model, trust_remote_code=False))
+    if engine is None or _portable(engine.model) != _portable(manifest.model):
+        engine = Engine(_portable(manifest.model), engine.spec.for_helper() if engine else None)
 
     predictor = kind(**manifest.settings)
     predictor.bind(engine, manifest.limit)
@@ -92,5 +116,10 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     return predictor
 
 
-def _same_model(a: ModelSpec, b: ModelSpec) -> bool:
-    return replace(a, dtype="auto", trust_remote_code=False) == replace(b, trust_remote_code=False)
+def _kind(predictor: Predictor) -> str:
+    return f"{type(predictor).__module__}.{type(predictor).__name__}"
+
+
+def _portable(model: ModelSpec) -> ModelSpec:
+    name = str(Path(model.name).resolve()) if model.is_folder else model.name
+    return replace(model, name=name, dtype="auto", trust_remote_code=False)

@@ -30,22 +30,17 @@ ROWS = 4  # (token, query head) pairs that share one pass over a KV head
 
 @njit(forceinline=True)
 def _accumulate(
-    sums: Any,
-    a: Array,
-    a_at: int,
-    a_row: int,
-    b: Array,
-    left: int,
-    right: int,
-    stride: int,
-    n: int,
-    ahead: int,
-) -> Any:
-    """Add [ROWS, n] of `a` times two [n, 16] panels of `b`; eight sums hide the FMA latency."""
+    sums: Any, a: Array, a_at: int, a_row: int, b: Array, left: int, right: int, stride: int,
+    n: int, later: Array, ahead: int,
+) -> Any:  # fmt: skip
+    """Add [ROWS, n] of `a` times two [n, 16] panels of `b`; eight sums hide the FMA latency.
+
+    Meanwhile it prefetches as much of `later` as it reads of `b`.
+    """
     l0, l1, l2, l3, r0, r1, r2, r3 = sums
     for i in range(n):
         x, y = load(b, left + i * stride), load(b, right + i * stride)
-        prefetch(b, ahead + i * 2 * LANES)
+        prefetch(later, ahead + i * 2 * LANES)
         a0, a1 = scalar(a, a_at + i), scalar(a, a_at + a_row + i)
         a2, a3 = scalar(a, a_at + 2 * a_row + i), scalar(a, a_at + 3 * a_row + i)
         l0, l1, l2, l3 = l0 + x * a0, l1 + x * a1, l2 + x * a2, l3 + x * a3
@@ -86,43 +81,51 @@ def _softmax(scores: Array, row: int, begin: int, low: int, high: int, end: int)
 
 
 @njit(forceinline=True)
-def _scores(q: Array, keys: Array, pages: Array, begin: int, end: int, scores: Array) -> None:
+def _scores(
+    q: Array, keys: Array, values: Array, pages: Array, begin: int, end: int, scores: Array
+) -> None:
+    """Two pages of keys at a time, while their values are fetched."""
     size = q.shape[1]
     for page in range(begin, end, 2):
         other = min(page + 1, end - 1)
-        left, right, ahead = pages[page], pages[other], pages[min(page + 2, end - 1)]
-        sums = _accumulate(_zeros(), q, 0, size, keys, left, right, LANES, size // 2, ahead)
-        half, ahead = size // 2 * LANES, pages[min(page + 3, end - 1)]
-        sums = _accumulate(
-            sums, q, size // 2, size, keys, left + half, right + half, LANES, size // 2, ahead
-        )
+        sums = _zeros()
+        for at, ahead in ((0, pages[page]), (size // 2, pages[other])):
+            left, right = pages[page] + at * LANES, pages[other] + at * LANES
+            sums = _accumulate(
+                sums, q, at, size, keys, left, right, LANES, size // 2, values, ahead
+            )
         _spill(sums, scores, page * LANES, other * LANES, scores.shape[1])
 
 
 @njit(forceinline=True)
 def _mix(
-    scores: Array, values: Array, pages: Array, begin: int, end: int, seen: int, out: Array
-) -> None:
-    size = out.shape[1]
+    scores: Array, values: Array, keys: Array, pages: Array, upcoming: Array, begin: int,
+    seen: int, out: Array,
+) -> None:  # fmt: skip
+    """The weighted sum of the values, while the `upcoming` pages' keys are fetched."""
+    size, row = out.shape[1], scores.shape[1]
     for left in range(0, size, 2 * LANES):
         right = min(left + LANES, size - LANES)
         sums = _zeros()
-        for page in range(begin, end):
+        for page in range(begin, (seen - 1) // LANES + 1):
             at, live = pages[page], min(LANES, seen - page * LANES)
-            ahead = pages[min(page + 2, end - 1)] + left * LANES
+            ahead = upcoming[page] + left * LANES
             sums = _accumulate(
-                sums,
-                scores,
-                page * LANES,
-                scores.shape[1],
-                values,
-                at + left,
-                at + right,
-                size,
-                live,
-                ahead,
-            )
+                sums, scores, page * LANES, row, values, at + left, at + right, size, live,
+                keys, ahead,
+            )  # fmt: skip
         _spill(sums, out, left, right, size)
+
+
+@njit(forceinline=True)
+def _locate(
+    item: int, keys: Array, positions: Array, tables: Array, tiles: Array, pages: Array
+) -> None:
+    """Where each page of a (tile, KV head) starts in the pool."""
+    _, kv_heads, size, _ = keys.shape
+    tile, head = divmod(item, kv_heads)
+    for page in range((positions[tiles[tile, 0]] + tiles[tile, 1] - 1) // LANES + 1):
+        pages[page] = (tables[tiles[tile, 2] + page] * kv_heads + head) * size * LANES
 
 
 @njit(cache=True, nogil=True)
@@ -139,15 +142,16 @@ def _attend_share(
     mixed = np.empty((ROWS, size), np.float32)
     scores = np.empty((ROWS, most * LANES), np.float32)
     sums = np.empty(ROWS, np.float32)
-    pages = np.empty(most, np.int64)
+    pages, upcoming = np.zeros(most, np.int64), np.zeros(most, np.int64)
 
-    for item in range(share, len(tiles) * kv_heads, shares):
+    items = len(tiles) * kv_heads
+    _locate(min(share, items - 1), keys, positions, tables, tiles, upcoming)
+    for item in range(share, items, shares):
+        pages, upcoming = upcoming, pages
+        _locate(min(item + shares, items - 1), keys, positions, tables, tiles, upcoming)
         tile, head = divmod(item, kv_heads)
-        first, count, table = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        first, count = tiles[tile, 0], tiles[tile, 1]
         start = positions[first]
-        for page in range((start + count - 1) // LANES + 1):
-            pages[page] = (tables[table + page] * kv_heads + head) * size * LANES
-
         for base in range(0, count * group, ROWS):
             rows = min(ROWS, count * group - base)
             seen = start + (base + rows - 1) // group + 1
@@ -159,12 +163,12 @@ def _attend_share(
                 for i in range(0, size, LANES):
                     store(q, row * size + i, load(qkv, at + i) * scale)
 
-            _scores(q, keys, pages, begin, end, scores)
+            _scores(q, keys, values, pages, begin, end, scores)
             for row in range(rows):
                 high = start + (base + row) // group + 1
                 low = high - window if window else 0
                 sums[row] = _softmax(scores, row, begin * LANES, low, high, end * LANES)
-            _mix(scores, values, pages, begin, end, seen, mixed)
+            _mix(scores, values, keys, pages, upcoming, begin, seen, mixed)
 
             for row in range(rows):
                 token, member = divmod(base + row, group)

@@ -98,7 +98,7 @@ def scalar(typing, array, at):
 def prefetch(typing, array, at):
     def emit(context, builder, signature, args):
         address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 
     return types.void(array, types.intp), emit
 

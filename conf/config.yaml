@@ -1,0 +1,56 @@
+# The schema is lpp/experiments/config.py.
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - data: bundled
+  - predictor: lora
+  - policy: paper
+  - cost: cpu_smollm2_135m
+  - scale: quick
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model:
+  dtype: auto
+  quantization: null # or 4bit, 8bit
+  tokenizer: null
+  chat_template: null
+  trust_remote_code: false
+engine: # null: chosen from the device
+  device: auto
+  kv_tokens: null
+  max_rows: null
+  max_step_tokens: null
+data:
+  path: null # your own file
+  hub: null # or any hub data set
+  split: train
+  column: null
+  limit: null # on evaluated prompts
+  train_limit: null
+  sample_limit: ${scale.sample_limit}
+predictor:
+  target: max
+  reader: null # a model that reads the prompts in place of the one that generates
+wandb:
+  mode: offline
+  project: lpp
+  entity: null
+
+experiment: null # set by +exp=
+policy_name: ${hydra:runtime.choices.policy}
+backend: null # live, replay or simulate for every row; null lets the experiment choose
+trace: null
+max_tokens: 512
+temperature: 0.0 # of the scheduled responses
+seed: 0
+out: outputs/${now:%Y-%m-%d_%H-%M-%S}
+use_shipped: true # the lengths and predictors in the package, when they match
+rerun: false # measure again what an earlier run has measured
+
+hydra:
+  run:
+    dir: ${out}
+  sweep:
+    dir: ${out}
+  output_subdir: null

@@ -1,0 +1,8 @@
+# @package engine.cost
+origin: Vicuna-7B on the paper's machine
+step_s: 0.02683
+token_s: 0.0001
+sample_s: 0.0
+key_s: 7.754e-06
+pair_s: 0.0
+kv_tokens: 110000

@@ -1,0 +1,2 @@
+# The paper's split of Alpaca; the model samples the lengths.
+name: alpaca

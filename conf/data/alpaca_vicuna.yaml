@@ -1,0 +1,2 @@
+# The paper's split of Alpaca, with its recorded Vicuna-7B lengths.
+name: alpaca_vicuna

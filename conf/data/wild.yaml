@@ -1,0 +1,2 @@
+# Evaluates on Instruction-in-the-Wild, after training on Alpaca.
+name: wild

@@ -1,0 +1,4 @@
+# @package _global_
+experiment:
+  _target_: lpp.experiments.calibration.Calibration
+  authors: false

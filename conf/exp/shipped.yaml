@@ -1,0 +1,14 @@
+# @package _global_
+# With train_predictor.py: remakes the lengths and predictors in lpp/data/bundled.
+defaults:
+  - /predictor@experiment.predictors.lora_max: lora
+  - /predictor@experiment.predictors.lora_mean: lora
+  - /predictor@experiment.predictors.lora_unbinned: lora
+  - _self_
+
+use_shipped: false
+experiment:
+  _target_: lpp.experiments.training.Shipping
+  predictors:
+    lora_mean: { target: mean }
+    lora_unbinned: { cell: 1 }

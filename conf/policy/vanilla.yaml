@@ -1,0 +1,2 @@
+_target_: lpp.scheduling.Vanilla
+batch_size: 16

@@ -1,0 +1,8 @@
+_target_: lpp.perception.lora.Lora
+cell: 50
+rank: 8
+alpha: 16
+dropout: 0.05
+epochs: ${scale.epochs}
+batch_size: ${scale.batch_size}
+learning_rate: ${scale.learning_rate}

@@ -1,0 +1,2 @@
+_target_: lpp.perception.oracle.Oracle
+target: exact

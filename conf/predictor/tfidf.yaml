@@ -1,0 +1,2 @@
+_target_: lpp.perception.tfidf.Tfidf
+c: 0.5

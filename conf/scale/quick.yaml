@@ -1,0 +1,9 @@
+# Sized for a laptop.
+name: quick
+sample_limit: 1024
+live_limit: 96
+simulate_sweeps: true
+# A small model with few examples needs larger steps than the paper's.
+epochs: 3
+batch_size: 16
+learning_rate: 1.0e-3

@@ -1,0 +1,119 @@
+"""The data sets, each with a fixed split into training and evaluation prompts."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import FilePath
+
+from lpp.data.files import read_queries
+from lpp.data.records import TEMPERATURES, Query, Splits
+from lpp.data.sources import fetch
+from lpp.errors import UserError
+from lpp.settings import Count, digest, settings
+
+log = logging.getLogger(__name__)
+
+BUNDLED = Path(__file__).parent / "bundled"
+VICUNA, VICUNA_LIMIT = "lmsys/vicuna-7b-v1.1", 512  # what the paper's lengths were recorded with
+
+
+@settings
+class DataSpec:
+    name: Literal["bundled", "alpaca", "alpaca_vicuna", "wild", "seed_tasks"] = "bundled"
+    path: FilePath | None = None  # the user's file, instead of `name`
+    hub: str | None = None  # a hub data set, instead of `name`
+    split: str = "train"  # of the hub data set
+    column: str | None = None
+    limit: Count | None = None  # on evaluated prompts
+    train_limit: Count | None = None
+    sample_limit: Count | None = None  # on each split, unless its lengths are already recorded
+
+    @property
+    def is_paper(self) -> bool:
+        return self.name == "alpaca_vicuna" and not (self.path or self.hub)
+
+
+def load_splits(spec: DataSpec, for_scheduling: bool = False) -> Splits:
+    splits = _load(spec)
+    queries = splits.eval
+    if spec.is_paper and for_scheduling:  # the authors' own sample
+        queries = [queries[i] for i in np.random.RandomState(42).permutation(len(queries))]
+    return Splits(
+        _cap(splits.train, spec.train_limit, spec.sample_limit, "train_limit"),
+        _cap(queries, spec.limit, spec.sample_limit, "limit"),
+    )
+
+
+def _cap(queries: list[Query], limit: int | None, default: int | None, key: str) -> list[Query]:
+    if limit is None and default and len(queries) > default and not queries[0].lengths:
+        log.info("Taking %d of %d prompts; data.%s sets how many", default, len(queries), key)
+        limit = default
+    return queries[:limit]
+
+
+def _load(spec: DataSpec) -> Splits:
+    if spec.path:
+        return _split(read_queries(spec.path, spec.column), str(spec.path))
+    if spec.hub:
+        return _split(_from_hub(spec.hub, spec), spec.hub)
+    if spec.name == "bundled":
+        rows = _json_lines(BUNDLED / "prompts.jsonl")
+        return Splits(
+            *([Query(r["prompt"]) for r in rows if r["split"] == s] for s in ("train", "eval"))
+        )
+
+    tasks = json.loads(fetch("alpaca_data.json").read_bytes())
+    train = _alpaca(tasks, "train", spec.is_paper)
+    # As in the paper, predictors for the other prompt sets are trained on Alpaca.
+    if spec.name == "wild":
+        return Splits(train, [_task(row) for row in _json_lines(fetch("seed_prompts_en.jsonl"))])
+    if spec.name == "seed_tasks":
+        rows = _json_lines(fetch("seed_tasks.jsonl"))
+        return Splits(train, [_task(row | row["instances"][0]) for row in rows])
+    return Splits(train, _alpaca(tasks, "val", spec.is_paper))
+
+
+def _json_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def _task(task: dict[str, Any], lengths: tuple[int, ...] = ()) -> Query:
+    return Query(f"{task['instruction']}\n{task.get('input', '')}".strip(), lengths)
+
+
+def _alpaca(tasks: list[dict[str, Any]], split: str, recorded: bool) -> list[Query]:
+    # `L_gt`, the length of Alpaca's own answer, is not known when a request arrives: never read it.
+    keys = [f"L_t{temperature}" for temperature in TEMPERATURES] if recorded else []
+    rows = json.loads(fetch(f"alpaca-{split}-10k-length.json").read_bytes())
+    return [_task(tasks[int(row["id"]) - 1], tuple(row[key] for key in keys)) for row in rows]
+
+
+def _from_hub(name: str, spec: DataSpec) -> list[Query]:
+    import tempfile
+
+    import datasets
+
+    try:
+        table = datasets.load_dataset(name, split=spec.split)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"the data set {name} could not be loaded ({' '.join(str(error).split())[:200]}); "
+            "save its prompts to a file and give that as data.path="
+        ) from error
+    with tempfile.TemporaryDirectory() as folder:  # so that the one reader finds its prompts
+        path = Path(folder) / f"{Path(name).name}.parquet"
+        table.to_parquet(path)
+        return read_queries(path, spec.column)
+
+
+def _split(queries: list[Query], name: str) -> Splits:
+    """A fifth for evaluation, by each prompt's hash, so that a repeated prompt is on one side."""
+    keyed = sorted(((digest(query.prompt), query) for query in queries), key=lambda pair: pair[0])
+    held_out = {key for key, _ in keyed[: max(1, len(keyed) // 5)]}
+    train = [query for key, query in keyed if key not in held_out]
+    if not train:
+        raise UserError(f"{name} needs at least two different prompts, to train and to evaluate")
+    return Splits(train, [query for key, query in keyed if key in held_out])

@@ -1,0 +1,43 @@
+"""Public files, downloaded from their authors' repositories on first use."""
+
+import logging
+import os
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+
+from lpp.atomic import staged
+from lpp.errors import UserError
+from lpp.settings import cache_dir
+
+log = logging.getLogger(__name__)
+
+_ALPACA = "tatsu-lab/stanford_alpaca/761dc5bfbdeeffa89b8bff5d038781a4055f796a"
+_PAPER = "zhengzangw/Sequence-Scheduling/3992f34113d1b0649e057d4608876ccfa78e8333/data"
+# A file's name, and the GitHub repository, commit and folder that hold it.
+SOURCES = {
+    "alpaca_data.json": _ALPACA,
+    "seed_tasks.jsonl": _ALPACA,
+    "alpaca-train-10k-length.json": _PAPER,
+    "alpaca-val-10k-length.json": _PAPER,
+    "seed_prompts_en.jsonl": "XueFuzhao/InstructionWild/047fa6b9abd4a0b2d5ed6f0f9bbc14df5bd6b1d6/data",
+}
+
+
+def fetch(name: str) -> Path:
+    """The file from `LPP_DATA_DIR` if it is there, and otherwise from the cache or its source."""
+    if (folder := os.environ.get("LPP_DATA_DIR")) and (Path(folder) / name).is_file():
+        return Path(folder) / name
+    path = cache_dir() / "downloads" / name
+    if not path.is_file():
+        url = f"https://raw.githubusercontent.com/{SOURCES[name]}/{name}"
+        log.info("Downloading %s", url)
+        try:
+            with urllib.request.urlopen(url, timeout=30) as response, staged(path) as draft:
+                draft.write_bytes(response.read())
+        except (OSError, HTTPException) as error:
+            raise UserError(
+                f"{name} is needed and could not be downloaded ({error}); get it from {url}, "
+                "put it in a folder, and set LPP_DATA_DIR to that folder"
+            ) from error
+    return path

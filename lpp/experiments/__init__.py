@@ -1,0 +1,1 @@
+"""The stages and experiments: config in, rows out."""

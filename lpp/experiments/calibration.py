@@ -1,0 +1,83 @@
+"""`+exp=calibrate`: fit the cost model that `simulate` runs on."""
+
+import logging
+import random
+from dataclasses import asdict, replace
+
+from omegaconf import OmegaConf
+from tqdm import tqdm
+
+from lpp.engine import CostModel, Work, make_request
+from lpp.engine.loop import Loop
+from lpp.experiments.config import Experiment
+from lpp.experiments.environment import environment
+from lpp.experiments.run import Run
+from lpp.reporting.tables import Column, Table
+from lpp.scheduling import BlockPool, Continuous, SamplingParams
+from lpp.settings import settings
+
+log = logging.getLogger(__name__)
+
+Timings = list[tuple[Work, float]]
+
+# Samples/s at each batch size when always generating 512 tokens, read off the paper's figure.
+AUTHORS = {1: 0.06, 2: 0.12, 4: 0.24, 8: 0.30, 16: 0.50, 32: 0.57, 64: 0.62}
+_AUTHORS_PROMPT = 60
+# The figure cannot tell a token's cost from its context's. This is the price at which a batch's
+# prompts take the "1 to 4 tokens' time" that the paper gives for them.
+_AUTHORS_TOKEN_S = 1e-4
+
+
+@settings
+class Calibration(Experiment):
+    """Times the present model on this machine or, with `authors`, fits their published figure."""
+
+    authors: bool = False
+
+    def run(self, run: Run) -> None:
+        cost, timings = _fit_authors() if self.authors else _fit_here(run)
+        misfit = sum(abs(cost.seconds(w) - s) for w, s in timings) / sum(s for _, s in timings)
+        row = {"name": "fit", **asdict(cost), "misfit": misfit}
+        prices = [Column(key, key, ".3g") for key in row if key.endswith("_s")]
+        columns = [Column("origin", "Origin"), *prices, Column("misfit", "Misfit", ".1%")]
+        run.report(Table("calibration", "Seconds for each unit of work", columns, [row]))
+        path = run.out / "cost" / "measured.yaml"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"# @package engine.cost\n{OmegaConf.to_yaml(asdict(cost))}")
+        log.info("To simulate with it, add: cost=measured --config-dir %s", run.out)
+
+
+def _fit_here(run: Run) -> tuple[CostModel, Timings]:
+    rng, rows = random.Random(0), run.engine.job(Continuous()).limits.rows
+    # Rows, prompt tokens and steps: decoding at every batch size, and prefills short and long.
+    shapes = [(n, 48, 32) for n in (1, 4, 8, 16, 16, 32, 64, rows // 2, rows)]
+    shapes += [(16, 320, 32), (48, 256, 32), (2, 1000, 16)]
+    timings: Timings = []
+    for count, prompt, steps in tqdm([(2, 48, 2), *shapes], "Timing", leave=False):
+        job = run.engine.job(Continuous(), "replay", dict.fromkeys(range(count), steps))
+        loop = Loop(job.policy, job.backend, BlockPool(job.memory.tokens), job.limits)
+        prompt = min(prompt, min(job.context or prompt, job.memory.tokens) // 2)
+        for i in range(count):
+            tokens = rng.choices(range(job.vocab_size or 1), k=prompt)
+            loop.policy.add(make_request(i, tokens, SamplingParams(max_tokens=steps)))
+        while count:
+            loop.work, began = Work(), job.backend.now()
+            count -= len(loop.step())
+            timings.append((loop.work, job.backend.now() - began))
+    timings = timings[2:]  # the first job only warms up
+    machine = environment(with_torch=True)
+    device = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+    dtype = str(run.engine.runner.model.dtype).removeprefix("torch.")
+    origin = f"{run.config.model.name.rpartition('/')[2]} in {dtype} on {device}"
+    return CostModel.fit(timings, origin, run.engine.runner.memory.tokens), timings
+
+
+def _fit_authors() -> tuple[CostModel, Timings]:
+    timings = []
+    for rows, speed in AUTHORS.items():
+        tokens, keys = _AUTHORS_PROMPT + 511, sum(range(_AUTHORS_PROMPT, _AUTHORS_PROMPT + 512))
+        timings.append((Work(steps=512, tokens=rows * tokens, keys=rows * keys), rows / speed))
+    rest = [(replace(w, tokens=0), s - w.tokens * _AUTHORS_TOKEN_S) for w, s in timings]
+    # The KV budget is what an 80 GB GPU has left beside the weights, at 512 KiB a token.
+    cost = CostModel.fit(rest, "Vicuna-7B on the paper's machine", kv_tokens=110_000)
+    return replace(cost, token_s=_AUTHORS_TOKEN_S), timings

@@ -1,0 +1,45 @@
+"""What a measurement depends on besides its config."""
+
+import inspect
+import os
+import platform
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import lpp
+from lpp.settings import digest
+
+
+def environment(with_torch: bool) -> dict[str, Any]:
+    """Simulation has no need of torch, so it is asked about the device only `with_torch`."""
+    facts: dict[str, Any] = {
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        **{name: metadata.version(name) for name in ("torch", "transformers", "peft", "numba")},
+    }
+    if with_torch:
+        import torch
+
+        capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+        facts["cpu"] = capabilities.get("cpu_name", platform.machine())
+        facts["threads"] = torch.get_num_threads()
+        facts["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    return facts
+
+
+def code_version(*objects: object) -> str:
+    """Changes with any edit to lpp, or to the files that define the classes of `objects`."""
+    own = [Path(inspect.getfile(type(item))).read_text("utf-8") for item in objects if item]
+    return digest(_package_version(), own)
+
+
+@cache
+def _package_version() -> str:
+    files = sorted(Path(lpp.__file__).parent.rglob("*.py"))
+    return digest([file.read_text("utf-8") for file in files])

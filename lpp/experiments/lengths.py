@@ -1,0 +1,111 @@
+"""Stage 1: the lengths of four responses to each query, one at each of the paper's temperatures."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from lpp.data.datasets import BUNDLED
+from lpp.data.records import TEMPERATURES, Messages, Query
+from lpp.engine import Engine, make_request
+from lpp.engine.hub import revision
+from lpp.errors import UserError
+from lpp.experiments.store import Store
+from lpp.scheduling import Continuous, Request, SamplingParams, Vanilla
+from lpp.settings import digest, plain
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+SHIPPED = BUNDLED / "lengths.json"
+
+
+@dataclass
+class Sampler:
+    engine: Engine
+    max_tokens: int
+    seed: int
+    use_shipped: bool = True
+
+    def label(self, queries: Sequence[Query]) -> list[Query]:
+        """`queries` with their lengths. One that the model cannot answer is left out."""
+        prompts = {digest(query.prompt): query.prompt for query in queries if not query.lengths}
+        known = self._shipped() if prompts and self.use_shipped else {}
+        if missing := {key: prompt for key, prompt in prompts.items() if key not in known}:
+            known |= self._cached_or_sampled(missing)
+        labelled = (
+            q if q.lengths else Query(q.prompt, tuple(known.get(digest(q.prompt), ())))
+            for q in queries
+        )
+        if not (answered := [query for query in labelled if query.lengths]):
+            raise UserError("the model could answer none of the prompts")
+        return answered
+
+    def request(
+        self, id: int, prompt: str | Messages, tokens: list[int], temperature: float
+    ) -> Request:
+        """Its draws follow the prompt, so that stage 3 meets the responses recorded here."""
+        params = SamplingParams(max_tokens=self.max_tokens, temperature=temperature, seed=self.seed)
+        return make_request(id, tokens, params, key=(prompt, temperature))
+
+    def ship(self, queries: Sequence[Query], path: Path = SHIPPED) -> None:
+        lengths = {digest(query.prompt): query.lengths for query in self.label(queries)}
+        text = json.dumps({"settings": self._settings(), "lengths": lengths})
+        path.write_text(text.replace("], ", "],\n") + "\n")
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides the lengths' distribution; the device and the dtype only round."""
+        return {
+            "format": FORMAT,
+            "model": plain(replace(self.engine.model, dtype="auto")),
+            "max_tokens": self.max_tokens,
+            "temperatures": list(TEMPERATURES),
+            "seed": self.seed,
+        }
+
+    def _shipped(self) -> dict[str, list[int]]:
+        shipped = json.loads(SHIPPED.read_bytes())
+        return shipped["lengths"] if shipped["settings"] == self._settings() else {}
+
+    def _cached_or_sampled(self, prompts: dict[str, str | Messages]) -> dict[str, list[int]]:
+        store, engine = Store("lengths"), self.engine
+        # A KV budget too small for a response would cut it short.
+        run = digest(
+            self._settings(), engine.model.dtype, engine.spec.kv_tokens, revision(engine.model)
+        )
+        stored = store.get([run + key for key in prompts])
+        known = {key.removeprefix(run): lengths for key, lengths in stored.items()}
+        if todo := [key for key in prompts if key not in known]:
+            log.info("Stage 1: sampling %d prompts; %d are already done", len(todo), len(known))
+            sampled = self._sample([prompts[key] for key in todo])
+            for index, lengths in tqdm(sampled, "Sampling lengths", len(todo), unit="prompt"):
+                if lengths:
+                    store.put(run + todo[index], lengths)
+                    known[todo[index]] = lengths
+        return known
+
+    def _sample(self, prompts: list[str | Messages]) -> Iterator[tuple[int, list[int]]]:
+        count = len(TEMPERATURES)
+
+        def requests() -> Iterator[Request]:
+            # Side by side, so that the prefix cache gives all four one prefill.
+            for i, prompt in enumerate(prompts):
+                tokens = self.engine.tokenizer.encode(prompt)
+                for j, temperature in enumerate(TEMPERATURES):
+                    yield self.request(i * count + j, prompt, tokens, temperature)
+
+        job = self.engine.job(Continuous() if self.engine.runner.paged else Vanilla())
+        finished: dict[int, list[Request]] = defaultdict(list)
+        for request in job.run(requests(), window=4096):
+            index = request.id // count
+            finished[index].append(request)
+            if len(finished[index]) == count:
+                if request.error:
+                    log.warning("Leaving out a prompt: %s", request.error)
+                responses = sorted(finished.pop(index), key=lambda r: r.id)
+                yield index, [r.length for r in responses if not r.error]

@@ -1,0 +1,58 @@
+"""Asking a language model about a prompt, and reading a number from its reply."""
+
+import re
+from collections.abc import Sequence
+from typing import cast
+
+from lpp.data.records import Messages, Prompt, text_of
+from lpp.engine import Engine, Work, make_request
+from lpp.engine.tokenizer import Tokenizer
+from lpp.errors import UserError
+from lpp.scheduling import Continuous, SamplingParams, Vanilla
+
+MAX_TOKENS = 512  # of a prompt that a predictor reads: its start and its end
+
+
+def as_chat(prompt: Prompt, tokenizer: Tokenizer) -> Messages:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if prompt and isinstance(prompt[0], dict):
+        return cast(Messages, prompt)
+    return as_chat(tokenizer.decode(cast(list[int], prompt)), tokenizer)
+
+
+def as_text(prompt: Prompt, engine: Engine) -> str:
+    """`engine` must be the one that token ids are meant for; only those make it load anything."""
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], dict):
+        return text_of(cast(str | Messages, prompt))
+    return engine.tokenizer.decode(cast(list[int], prompt))
+
+
+def encode(prompt: Prompt, tokenizer: Tokenizer, request: str = "") -> list[int]:
+    """The prompt with `request` added to its last message; never empty, and never too long."""
+    chat = as_chat(prompt, tokenizer)
+    chat = [*chat[:-1], {**chat[-1], "content": chat[-1]["content"] + request}]
+    try:
+        tokens = tokenizer.encode(chat)
+    except UserError:  # roles that the reader's template refuses
+        tokens = tokenizer.encode(text_of(chat))
+    tokens = tokens or tokenizer.encode("?")
+    half = MAX_TOKENS // 2
+    return tokens if len(tokens) <= MAX_TOKENS else tokens[:half] + tokens[-half:]
+
+
+def ask(
+    engine: Engine, prompts: Sequence[list[int]], params: SamplingParams
+) -> tuple[list[str], Work]:
+    """The model's reply to each prompt, and the work that it took."""
+    job = engine.job(Continuous() if engine.runner.paged else Vanilla())
+    done = job.run(make_request(i, tokens, params) for i, tokens in enumerate(prompts))
+    return [engine.tokenizer.decode(r.response) for r in sorted(done, key=lambda r: r.id)], job.work
+
+
+def first_number(text: str) -> float | None:
+    """The first whole number in `text`, or the middle of a range such as 100-150."""
+    match = re.search(
+        r"(\d{1,9})(?:\s*(?:-|to)\s*(\d{1,9}))?", re.sub(r"(?<=\d),(?=\d{3})", "", text)
+    )
+    return (int(match[1]) + int(match[2] or match[1])) / 2 if match else None

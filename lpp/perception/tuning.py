@@ -1,0 +1,115 @@
+"""The training loop of the predictors that tune a transformer."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+from transformers import get_cosine_schedule_with_warmup
+
+from lpp.engine import Engine
+from lpp.engine.loading import load_model, pick_device
+from lpp.perception.predictor import Log
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Example = tuple[list[int], T]  # tokens, and what to learn from them
+
+_MICRO_BATCH_TOKENS = 2048  # bounds the activations, whatever the batch size
+
+
+def with_lora(engine: Engine, rank: int, alpha: int, dropout: float, **options: Any) -> Any:
+    """The engine's model as transformers loads it, with a new adapter on its attention."""
+    from peft import LoraConfig, get_peft_model
+
+    engine.unload()  # so that memory holds one copy of the model
+    model = load_model(engine.model, pick_device(engine.spec.device))
+    for module in model.modules():
+        # Left on, the first evaluation repacks a 4-bit weight and later gradients are lost.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    # Other architectures get peft's choice, which is their equivalent.
+    named = any(name.endswith(".q_proj") for name, _ in model.named_modules())
+    targets = ["q_proj", "v_proj"] if named else None
+    config = LoraConfig(
+        r=rank, lora_alpha=alpha, lora_dropout=dropout, target_modules=targets, **options
+    )
+    return get_peft_model(model, config)
+
+
+def save_lora(model: Any, folder: Any) -> None:
+    """peft's own format, in half the size."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(torch.float16)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an unfilled model card
+
+
+def padded(rows: Sequence[list[int]], device: torch.device, value: int = 0) -> Tensor:
+    """Padded on the right, where a causal model needs no mask."""
+    return pad_sequence([torch.tensor(row) for row in rows], True, value).to(device)
+
+
+def tune(
+    model: nn.Module,
+    examples: Sequence[Example[T]],
+    loss: Callable[[Sequence[Example[T]]], Tensor],
+    *,
+    epochs: int,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
+    log: Log,
+) -> None:
+    """AdamW on a cosine schedule. `loss` is a mean over its examples.
+
+    A twentieth of the examples is held out, and scored after each epoch.
+    """
+    rng = random.Random(seed)
+    shuffled = rng.sample(examples, len(examples))
+    split = min(256, len(shuffled) // 20)
+    held_out, train = shuffled[:split], shuffled[split:]
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, learning_rate, weight_decay=0, fused=True)
+    steps = epochs * -(-len(train) // batch_size)
+    schedule = get_cosine_schedule_with_warmup(optimizer, int(0.03 * steps), steps)
+
+    def mean_loss(batch: Sequence[Example[T]]) -> float:
+        total, size = 0.0, max(1, _MICRO_BATCH_TOKENS // max(len(tokens) for tokens, _ in batch))
+        for i in range(0, len(batch), size):
+            part = loss(batch[i : i + size]) * len(batch[i : i + size]) / len(batch)
+            if part.requires_grad:
+                part.backward()
+            total += part.item()
+        return total
+
+    with tqdm(desc="Training", total=steps, unit="step") as progress:
+        for epoch in range(1, epochs + 1):
+            model.train()
+            for batch in _batches(train, batch_size, rng):
+                log({"loss": mean_loss(batch), "learning_rate": schedule.get_last_lr()[0]})
+                nn.utils.clip_grad_norm_(parameters, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+                progress.update()
+            model.eval()
+            if held_out:
+                with torch.no_grad():
+                    score = mean_loss(sorted(held_out, key=lambda example: len(example[0])))
+                log({"epoch": epoch, "held_out_loss": score})
+                progress.clear()
+                logger.info("Epoch %d: held-out loss %.3f", epoch, score)
+
+
+def _batches(examples: list[Example[T]], size: int, rng: random.Random) -> list[list[Example[T]]]:
+    """Random batches of about equal lengths, so that little is padding."""
+    ordered = sorted(examples, key=lambda example: len(example[0]) * rng.uniform(0.95, 1.05))
+    batches = [ordered[i : i + size] for i in range(0, len(ordered), size)]
+    return rng.sample(batches, len(batches))

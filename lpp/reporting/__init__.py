@@ -1,0 +1,1 @@
+"""Rows in; tables, figures and W&B out."""
