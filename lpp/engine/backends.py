@@ -80,11 +80,17 @@ class Simulate(_Recorded):
         return self.clock
 
     def run(self, step: Step) -> tuple[list[int], Work]:
-        repeats = step.horizon
+        repeats = self._horizon(step)
         if repeats > 1:
             unfinished = (r for r in step.requests if not r.finish_reason)
             left = (min(self._lengths[r.id], r.limit) - r.generated for r in unfinished)
             repeats = max(1, min(repeats, *left))
         work = Work.of(step, repeats)
-        self.clock += self._cost.seconds(work)
+        self.clock += self._seconds(step, work)
         return [0] * (work.samples // repeats), work
+
+    def _horizon(self, step: Step) -> int:
+        return step.horizon
+
+    def _seconds(self, step: Step, work: Work) -> float:
+        return self._cost.seconds(work)

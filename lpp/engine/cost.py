@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,14 @@ class Work:
         )
 
 
+class Shape(NamedTuple):
+    """What the totals in `Work` leave out about one step."""
+
+    rows: int
+    distinct: int  # tokens in the KV cache, with shared ones counted once
+    chunks: Sequence[tuple[int, int]]  # of each prefill: its tokens, and the context that they end
+
+
 @settings
 class CostModel:
     """Seconds for each unit of `Work`, for one model on one machine."""
@@ -62,6 +71,16 @@ class CostModel:
             + self.key_s * work.keys
             + self.pair_s * work.pairs
         )
+
+    def step_seconds(self, work: Work, shape: Shape) -> float:
+        """The price of one step and its repeats, for a subclass that is not linear to override."""
+        return self.seconds(work)
+
+    def prefill_seconds(self, tokens: int, context: int) -> float:
+        """One step that computes the last `tokens` of a lone prompt of `context`."""
+        pairs = (tokens - 1) * (context - tokens) + tokens * (tokens - 1) // 2
+        work = Work(1, tokens, 1, context, pairs)
+        return self.step_seconds(work, Shape(1, tokens, [(tokens, context)]))
 
     @classmethod
     def fit(cls, timings: Sequence[tuple[Work, float]], origin: str, kv_tokens: int) -> "CostModel":

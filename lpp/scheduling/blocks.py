@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +51,11 @@ class BlockPool:
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def cached(self, request: Request) -> int:
+        """The tokens of its prompt that `request` would not have to compute if admitted now."""
+        shared, _, count = self._match(request)
+        return len(shared) * self.block_size + count
 
     def admit(self, request: Request, spare: int = 0) -> bool:
         """Give `request` its cached prefix and room for its tokens, if `spare` blocks stay free.
@@ -100,17 +106,22 @@ class BlockPool:
         """The whole blocks that match, then a block that matches in part and by how much."""
         reusable = request.prompt_len - (0 if request.generated else request.observed)
         shared: list[int] = []
-        branch = self._root
+        branch, size, tokens = (
+            self._root,
+            self.block_size,
+            tuple(request.tokens[: max(0, reusable)]),
+        )
+        start = 0
         while True:
-            start = len(shared) * self.block_size
-            wanted = tuple(request.tokens[start : min(start + self.block_size, reusable)])
-            at = bisect_left(branch, (wanted, 0))
-            near = branch[max(0, at - 1) : at + 1]
-            count, block = max(((_common(wanted, t), b) for t, b in near), default=(0, -1))
-            if count < self.block_size:
+            wanted = tokens[start : start + size]
+            at = bisect_left(branch, (wanted, 0)) if len(branch) != 1 else 0
+            if at == len(branch) or branch[at][0] != wanted or len(wanted) < size:
+                near = branch[max(0, at - 1) : at + 1]
+                count, block = max(((common(wanted, t), b) for t, b in near), default=(0, -1))
                 return shared, block, count
+            block = branch[at][1]
             shared.append(block)
-            branch = self._blocks[block].children
+            branch, start = self._blocks[block].children, start + size
 
     def _publish(self, request: Request, end: int) -> None:
         """Enter the prompt blocks that this step completes into the prefix tree."""
@@ -153,9 +164,12 @@ class BlockPool:
                 self._empty.append(block)
 
 
-def _common(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    if a == b:
-        return len(a)
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
+def common(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the prefix that two lists, or two tuples, share."""
+    low, high = 0, min(len(a), len(b))
+    if a[:high] == b[:high]:
+        return high
+    while high - low > 1:  # halving keeps the comparisons in C
+        middle = (low + high) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
+    return low
