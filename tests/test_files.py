@@ -163,6 +163,7 @@ REFUSED = [
     ("a.jsonl", '{"prompt": "a"} {"prompt": "b"}', "line 1: .*extra text"),
     ("a.json", '[\n{"prompt": "a"},\n{\n"prompt": b}]', "line 4: not valid JSON"),
     ("a.json", '[\n{"prompt": "a"}\n', "line 3: .*expecting"),
+    ("a.jsonl", '[\n{"prompt": "a"}\n]', "line 1: .*end the name in .json"),
     ("a.json", '["a"]\n["b"]', "line 2: .*after the array"),
     ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n', 'line 3: a cell that starts with "'),
     ("a.csv", "id,prompt\n1,red, green\n", "line 2: 3 cells under a header of 2"),

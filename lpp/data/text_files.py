@@ -42,6 +42,8 @@ def read_text(path: Path) -> Values:
 def read_json_lines(path: Path) -> Values:
     for number, line in read_text(path):
         line = line.strip()
+        if line == "[":
+            raise BadLine(number, "this is a JSON array, not JSON Lines; end the name in .json")
         value, end = _decode(line, 0, number)
         if end < len(line):
             raise BadLine(number, f"not valid JSON: extra text at column {end + 1}")
