@@ -18,7 +18,7 @@ from lpp.engine import Engine, ModelSpec
 from lpp.llm import LLM
 from lpp.perception import Predictor
 from lpp.perception.saved import Recipe, train_predictor
-from lpp.scheduling import Continuous, Forecast
+from lpp.scheduling import Forecast
 from lpp.settings import settings
 
 TOKENS = 12
@@ -200,8 +200,7 @@ def test_predict_counts_unusable_predictions(run, parrot, capsys):
     assert "3 with no usable prediction" in capsys.readouterr().err
 
 
-def test_generate_answers_in_full_whatever_is_predicted(run, parrot, truth, capsys, monkeypatch):
-    monkeypatch.setattr(Continuous, "uses_forecasts", True)
+def test_generate_answers_in_full_whatever_is_predicted(run, parrot, truth, capsys):
     status, rows = run(GUESSES, "--predictor", parrot)
     assert (status, answers(rows)) == (0, [truth(row["prompt"]) for row in GUESSES])
     assert "3 answered with no usable prediction" in capsys.readouterr().err
