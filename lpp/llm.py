@@ -11,7 +11,7 @@ from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
 from lpp.perception import load_predictor
-from lpp.scheduling import Continuous, Forecast, Policy, Request, SamplingParams, Vanilla
+from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams, Vanilla
 from lpp.scheduling.request import FinishReason
 
 __all__ = ["LLM", "Output", "SamplingParams"]
@@ -68,7 +68,7 @@ class LLM:
         self.predictor = load_predictor(predictor, self.engine) if predictor else None
         # A padded batch cannot take in new rows, so the plain path does best with static ones.
         paged = backend == "simulate" or self.engine.runner.paged
-        self.policy = policy or (Continuous() if paged else Vanilla())
+        self.policy = policy or (LengthAware() if paged else Vanilla())
 
     def generate(
         self,

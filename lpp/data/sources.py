@@ -14,13 +14,14 @@ log = logging.getLogger(__name__)
 
 _ALPACA = "tatsu-lab/stanford_alpaca/761dc5bfbdeeffa89b8bff5d038781a4055f796a"
 _PAPER = "zhengzangw/Sequence-Scheduling/3992f34113d1b0649e057d4608876ccfa78e8333/data"
+_WILD = "XueFuzhao/InstructionWild/047fa6b9abd4a0b2d5ed6f0f9bbc14df5bd6b1d6/data"
 # A file's name, and the GitHub repository, commit and folder that hold it.
 SOURCES = {
     "alpaca_data.json": _ALPACA,
     "seed_tasks.jsonl": _ALPACA,
     "alpaca-train-10k-length.json": _PAPER,
     "alpaca-val-10k-length.json": _PAPER,
-    "seed_prompts_en.jsonl": "XueFuzhao/InstructionWild/047fa6b9abd4a0b2d5ed6f0f9bbc14df5bd6b1d6/data",
+    "seed_prompts_en.jsonl": _WILD,
 }
 
 

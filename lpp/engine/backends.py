@@ -1,11 +1,11 @@
 """The three backends: what a step does, and when a response ends."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from lpp.engine.cost import CostModel, Work
-from lpp.scheduling import Request, Step
+from lpp.scheduling import Forecast, Request, Step
 
 # Runs a step, and returns the next token of each of its sampled requests.
 Forward = Callable[[Step], list[int]]
@@ -94,3 +94,16 @@ class Simulate(_Recorded):
 
     def _seconds(self, step: Step, work: Work) -> float:
         return self._cost.seconds(work)
+
+
+class LateForecasts:
+    """Simulates a predictor that reads the prefill: a forecast arrives with the first token."""
+
+    def __init__(self, backend: Backend, forecasts: Sequence[Forecast]) -> None:
+        self._backend, self._forecasts = backend, forecasts
+        self.now, self.stops = backend.now, backend.stops
+
+    def run(self, step: Step) -> tuple[list[int], Work]:
+        for request in step.sampled():
+            request.forecast = self._forecasts[request.id]
+        return self._backend.run(step)

@@ -1,10 +1,13 @@
 """Transformers' own model for a spec, on the best device and in the best type that it has."""
 
 import logging
+import sys
 from typing import Any
 
 import torch
+from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.utils.logging import disable_progress_bar
 
 from lpp.engine.hub import fetching
 from lpp.engine.spec import DType, ModelSpec
@@ -33,9 +36,24 @@ def pick_dtype(name: DType, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def import_bitsandbytes() -> None:
+    """On some CPUs its import would fetch and run a kernel from the hub; it has one of its own."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    hidden = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        if hidden:
+            sys.modules["kernels"] = hidden
+
+
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
     dtype = pick_dtype(spec.dtype, device)
     log.info("Loading %s on %s in %s", spec.name, device, spec.quantization or dtype)
+    disable_progress_bar()  # its bar for loading; downloads keep theirs
+    enable_progress_bars()
     if spec.random_config:
         with torch.random.fork_rng(), device:
             torch.manual_seed(0)
@@ -48,6 +66,7 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # SDPA has no soft cap
         if spec.quantization:
+            import_bitsandbytes()
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=spec.quantization == "4bit",
                 load_in_8bit=spec.quantization == "8bit",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +21,25 @@ def decoder_layers(model: Any) -> nn.ModuleList:
     return next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == depth)
 
 
-class StateReader:
-    """A backend that passes the outputs of `layers` to `receive`, for requests with no forecast."""
+class _Enough(Exception):
+    """Ends a forward pass after the last layer that is read."""
 
-    def __init__(self, backend: Backend, layers: Sequence[nn.Module], receive: Receiver) -> None:
+
+class StateReader:
+    """A backend that passes the outputs of `layers` to `receive`, for requests with no forecast.
+
+    With `only_read`, the layers above are skipped, and the tokens that it returns mean nothing.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        layers: Sequence[nn.Module],
+        receive: Receiver,
+        only_read: bool = False,
+    ) -> None:
         self._backend, self._layers, self._receive = backend, layers, receive
+        self._only_read = only_read
         self.now, self.stops = backend.now, backend.stops
         self._partial: dict[Request, Tensor] = {}  # prefills that a chunk's end cut through
 
@@ -40,15 +55,21 @@ class StateReader:
         if not wanted:
             return self._backend.run(step)
 
-        rows, taken = [row for span in wanted.values() for row in span], []
+        rows = torch.tensor([row for span in wanted.values() for row in span])
+        taken: list[Tensor] = []
 
         def take(_: nn.Module, __: Any, output: Tensor | tuple[Tensor]) -> None:
-            taken.append((output[0] if isinstance(output, tuple) else output)[0, rows])
+            taken.append((output[0] if isinstance(output, tuple) else output)[0][rows])
+            if self._only_read and len(taken) == len(self._layers):
+                raise _Enough
 
         with ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(take))
-            result = self._backend.run(step)
+            try:
+                result = self._backend.run(step)
+            except _Enough:
+                result = [0] * len(step.sampled()), replace(Work.of(step), samples=0)
 
         pieces = torch.stack(taken, 1).split([len(span) for span in wanted.values()])
         for request, piece in zip(wanted, pieces, strict=True):

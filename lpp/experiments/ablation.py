@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from lpp.experiments.config import Experiment
+from lpp.experiments.config import AnyPredictor, Experiment
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench, Case
 from lpp.perception import Predictor
 from lpp.perception.oracle import Oracle
-from lpp.scheduling import Continuous, SequenceScheduling, Vanilla
+from lpp.scheduling import Continuous, LengthAware, SequenceScheduling, Vanilla
 from lpp.settings import Count, settings
 
 # The paper's Table 5: binning, FCR, VBS. It has no row with VBS but not FCR.
@@ -20,6 +20,7 @@ SWITCHES = [
 
 @settings
 class Ablation(Experiment):
+    probe: AnyPredictor  # what the lpp policy schedules on
     group_sizes: list[Count]
 
     def run(self, run: Run) -> None:
@@ -28,10 +29,14 @@ class Ablation(Experiment):
             config.policy if isinstance(config.policy, SequenceScheduling) else SequenceScheduling()
         )
         predictor, vanilla = config.predictor, Vanilla(batch_size=paper.batch_size)
+        lpp = config.policy if isinstance(config.policy, LengthAware) else LengthAware()
+        # predictor=oracle asks for a run that trains nothing and reads with no model.
+        probe = predictor if isinstance(predictor, (Oracle, type(self.probe))) else self.probe
         headline = [
             Case("vanilla", vanilla),
             Case("paper", paper, predictor),
             Case("continuous", Continuous()),
+            Case("lpp", lpp, probe),
         ]
         if config.policy_name not in [case.name for case in headline]:
             headline.append(Case(config.policy_name, config.policy, predictor))
@@ -55,6 +60,9 @@ class Ablation(Experiment):
             if size < 2 * len(bench.queries) or size == min(self.group_sizes)
         ]
         bench.report("groups", "Group size", groups)
+        sources = {"none": None, probe.name: probe, "oracle": Oracle()}
+        added = [Case(f"lpp_{name}", lpp, source) for name, source in sources.items()]
+        bench.report("lpp", "What a predictor adds to lpp", added)
 
 
 def _switched(

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from lpp.data.records import TEMPERATURES, Query
 from lpp.engine import Job, Work
+from lpp.engine.backends import LateForecasts
 from lpp.engine.spec import BackendName
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
@@ -16,6 +17,7 @@ from lpp.experiments.config import Experiment
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
 from lpp.perception.oracle import Oracle
+from lpp.reporting import published
 from lpp.reporting.tables import Column, Row, Table
 from lpp.scheduling import Continuous, Forecast, Policy, Request, Vanilla
 from lpp.settings import digest, settings
@@ -31,6 +33,8 @@ COLUMNS = [
     Column("recompute_ratio", "Recomputed", ".1%"),
     Column("decode_steps", "Steps", "d"),
     Column("predict_s", "Predict s", ".2f"),
+    Column("unusable_predictions", "No number", "d"),
+    Column("published_speedup", "Published speed-up", ".2f"),
 ]
 
 
@@ -61,6 +65,8 @@ class Bench:
 
     def report(self, name: str, title: str, cases: Sequence[Case], note: str = "") -> None:
         rows = [self.row(case) for case in cases]
+        if self.run.config.data.is_paper:
+            rows = [row | {"published_speedup": published.SPEEDUP.get(row["name"])} for row in rows]
         labels = [
             Column(key, _TITLES.get(key, key.replace("_", " ").capitalize()))
             for key in cases[-1].labels
@@ -131,7 +137,8 @@ class Bench:
             "recompute_ratio": fmean(r.recomputed for r in answered),
             "decode_steps": job.work.steps,
             "predict_s": predictor.predict_s if predictor and not simulated else predict_s,
-            "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast),
+            "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast)
+            or None,
         }
 
     def _requests(self) -> list[Request]:
@@ -175,8 +182,11 @@ class Bench:
             forecasts = predictor.predict([query.prompt for query in self.queries])
             self._forecasts[key] = forecasts, predictor.work
         forecasts, work = self._forecasts[key]
+        if tail := predictor.tail_read(job, self.run.engine):
+            job.backend = LateForecasts(job.backend, forecasts)
+            work = Work(tokens=len(requests))  # its head is far smaller than the model
         for request, forecast in zip(requests, forecasts, strict=True):
-            request.forecast = forecast
+            request.forecast, request.observed = (None, tail) if tail else (forecast, 1)
         assert self.run.config.engine.cost
         return self.run.config.engine.cost.seconds(work)
 

@@ -9,55 +9,37 @@ import torch.nn.functional as F
 
 from lpp.data.records import Prompt, Query
 from lpp.engine.adapter import Adapter
-from lpp.perception.predictor import Log, Predictor
+from lpp.perception.predictor import Log
 from lpp.perception.prompting import ask, encode, first_number
-from lpp.perception.tuning import Example, padded, save_lora, tune, with_lora
+from lpp.perception.tuning import Example, LoraTuned, final_states, padded
 from lpp.scheduling import Forecast, SamplingParams
-from lpp.settings import Count, Positive, Share, settings
+from lpp.settings import Count, settings
 
 REQUEST = "\n\nDo not answer. How many tokens would it take?"
 _UNSCORED = -100
 
 
 @settings
-class Lora(Predictor):
-    """The defaults are the paper's. Targets are rounded up to a multiple of `cell`."""
+class Lora(LoraTuned):
+    """Targets are rounded up to a multiple of `cell`."""
 
     cell: Count = 50
-    rank: Count = 8
-    alpha: Count = 16
-    dropout: Share = 0.05
-    epochs: Count = 3
-    batch_size: Count = 32
-    learning_rate: Positive = 2e-5
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
-        torch.manual_seed(seed)
-        model = with_lora(self.engine, self.rank, self.alpha, self.dropout, task_type="CAUSAL_LM")
+        model = self.with_lora(seed)
 
         def loss(batch: Sequence[Example[int]]) -> torch.Tensor:
             # Labels go by position, never by token id: the end token may also be the pad token.
-            labels = [[_UNSCORED] * (start - 1) + tokens[start:] for tokens, start in batch]
-            targets = padded(labels, model.device, _UNSCORED)[:, min(s for _, s in batch) - 1 :]
-            inputs = padded([tokens[:-1] for tokens, _ in batch], model.device)
-            kept = targets.shape[1]
-            logits = model(input_ids=inputs, logits_to_keep=kept, use_cache=False).logits[:, -kept:]
+            first = min(start for _, start in batch)
+            labels = [[_UNSCORED] * (start - first) + tokens[start:] for tokens, start in batch]
+            targets = padded(labels, model.device, _UNSCORED)
+            states = final_states(model, [tokens[:-1] for tokens, _ in batch], first - 1)
             scored = targets != _UNSCORED
-            return F.cross_entropy(logits[scored].float(), targets[scored], reduction="sum") / len(
-                batch
-            )
+            logits = model.get_output_embeddings()(states[scored]).float()
+            return F.cross_entropy(logits, targets[scored], reduction="sum") / len(batch)
 
-        tune(
-            model,
-            [self._example(query) for query in queries],
-            loss,
-            epochs=self.epochs,
-            batch_size=self.batch_size,
-            learning_rate=self.learning_rate,
-            seed=seed,
-            log=log,
-        )
-        save_lora(model, folder)
+        self.tune(model, [self._example(query) for query in queries], loss, seed, log)
+        self.save_lora(model, folder)
 
     def load(self, folder: Path) -> None:
         self._adapter = Adapter(folder)

@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 
 from lpp.scheduling import Forecast
 
-LEVELS = (0.5, 0.8, 0.9)
-
 
 def accuracy(predicted: Sequence[float], actual: Sequence[float]) -> dict[str, Any]:
     """The paper's metrics, with 95% bootstrap intervals."""
@@ -29,7 +27,7 @@ def accuracy(predicted: Sequence[float], actual: Sequence[float]) -> dict[str, A
 
 def coverage(
     forecasts: Sequence[Forecast], lengths: Sequence[Sequence[int]], limit: int,
-    levels: Sequence[float] = LEVELS,
+    levels: Sequence[float],
 ) -> list[float]:  # fmt: skip
     """The share of single responses within each quantile.
 

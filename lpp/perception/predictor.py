@@ -53,6 +53,10 @@ class Predictor(ABC):
     def label(self, query: Query) -> float:
         return max(query.lengths) if self.target == "max" else fmean(query.lengths)
 
+    def from_shares(self, shares: Iterable[float]) -> list[Forecast]:
+        """Forecasts from a regression's output, which is a share of the limit."""
+        return [Forecast(round(min(self.limit, max(1, share * self.limit)))) for share in shares]
+
     def warm_up(self) -> None:
         """Load and compile whatever predicting needs, so that a timing leaves it out."""
         self.predict(["Hello"])
@@ -66,6 +70,10 @@ class Predictor(ABC):
     @abstractmethod
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         """One forecast for each prompt, even an empty or overlong one."""
+
+    def tail_read(self, job: Job, engine: Engine) -> int:
+        """How many last tokens of `job`'s own prefills it reads; 0 if it makes its own passes."""
+        return 0
 
     def forecasting(
         self, job: Job, engine: Engine, pairs: Iterable[tuple[Prompt, Request]]

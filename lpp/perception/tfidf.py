@@ -54,8 +54,7 @@ class Tfidf(Predictor):
         counts = _WORDS.transform([as_text(prompt, self.engine) for prompt in prompts])
         weights = self._weights
         roots = _weigh(counts, weights["idf"]) @ weights["coef"] + weights["intercept"]
-        lengths = np.maximum(1, roots.clip(0, 1) ** 2 * self.limit)
-        return [Forecast.point(length, self.limit) for length in lengths.tolist()]
+        return self.from_shares((roots.clip(0) ** 2).tolist())
 
 
 def _weigh(counts: Any, idf: Any) -> Any:

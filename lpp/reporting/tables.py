@@ -18,6 +18,13 @@ class Column(NamedTuple):
     format: str = ""  # a format spec, for numbers
 
 
+ACCURACY = [
+    Column("error", "Error", ".1f"),
+    Column("acc50", "Acc-50", ".1%"),
+    Column("acc100", "Acc-100", ".1%"),
+]
+
+
 @dataclass(frozen=True)
 class Table:
     name: str  # short, for files and W&B

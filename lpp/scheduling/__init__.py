@@ -3,6 +3,7 @@
 from lpp.scheduling.blocks import BlockPool
 from lpp.scheduling.continuous import Continuous
 from lpp.scheduling.forecast import Forecast
+from lpp.scheduling.length_aware import LengthAware
 from lpp.scheduling.policy import Limits, Policy, Step
 from lpp.scheduling.request import Request, SamplingParams
 from lpp.scheduling.sequence import SequenceScheduling
@@ -12,6 +13,7 @@ __all__ = [
     "BlockPool",
     "Continuous",
     "Forecast",
+    "LengthAware",
     "Limits",
     "Policy",
     "Request",

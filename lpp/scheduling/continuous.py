@@ -21,8 +21,8 @@ class Continuous(Policy):
                 budget -= count
                 i += 1
             else:
-                self._preempt(self.running.pop())
-        if budget == self.limits.tokens - len(self.running):
+                self._make_room()
+        if budget == self.limits.tokens - len(self.running) and self.running[-1].pending == 1:
             step.horizon = self.pool.free // len(self.running) * self.pool.block_size + 1
         step.copies = self.pool.take_copies()
         return step
@@ -44,7 +44,8 @@ class Continuous(Policy):
         self.running.append(self.waiting.popleft())
         return True
 
-    def _preempt(self, request: Request) -> None:
+    def _make_room(self) -> None:
+        request = self.running.pop()
         self.pool.release(request)
         request.recomputed = True
         self.waiting.appendleft(request)

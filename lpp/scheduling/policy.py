@@ -40,6 +40,7 @@ class Policy(ABC):
     """A subclass's fields are its settings; `start` sets up its state for one job."""
 
     uses_forecasts: ClassVar[bool] = False
+    waits_for_prefill: ClassVar[bool] = False  # a forecast may come as late as the first token
 
     def start(self, pool: BlockPool, limits: Limits) -> None:
         self.pool = pool

@@ -1,0 +1,2 @@
+_target_: lpp.perception.pia.PerceptionInAdvance
+unit: tokens # or words

@@ -1,0 +1,2 @@
+_target_: lpp.perception.po.PerceptionOnly
+unit: tokens # or words

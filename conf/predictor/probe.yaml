@@ -1,0 +1,7 @@
+_target_: lpp.perception.probe.Probe
+depths: [0.47, 0.6, 0.73, 0.8]
+members: 6
+width: 128
+dropout: 0.2
+epochs: 6
+learning_rate: 2.0e-3

@@ -1,0 +1,252 @@
+"""The three scripts, their configs and their cache."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from omegaconf import OmegaConf
+from reference import engine_for, greedy
+from scripts import composed, run
+
+from lpp.data.datasets import DataSpec, load_splits
+from lpp.data.records import Query
+from lpp.engine import Engine
+from lpp.engine.loop import Loop
+from lpp.errors import UserError
+from lpp.experiments.config import check
+from lpp.experiments.lengths import Sampler
+from lpp.experiments.main import CONF, main
+from lpp.experiments.scheduling import Bench
+from lpp.perception import load_predictor
+from lpp.perception.lora import Lora
+from lpp.perception.probe import Probe
+
+OPTIONS = [
+    f"{'+' * (p.parent.name == 'exp')}{p.parent.name}={p.stem}"
+    for p in sorted(Path(CONF).glob("*/*.yaml"))
+]
+TOP_LEVEL = [
+    o
+    for o in OPTIONS
+    if o.split("=")[0] in ("+exp", "model", "data", "predictor", "policy", "cost", "scale")
+]
+
+
+@pytest.fixture
+def small(tiny_llama, tmp_path):
+    """Overrides for a tiny model on a user's file of 20 prompts."""
+    path = tmp_path / "prompts.txt"
+    path.write_text("\n".join(f"Prompt number {i}" for i in range(20)))
+    return [
+        f"model.name={tiny_llama}",
+        f"data.path={path}",
+        "max_tokens=24",
+        "model.dtype=float32",
+        "engine.kv_tokens=4096",
+        "scale.epochs=1",
+    ]
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    for name in ("runner", "tokenizer"):
+        monkeypatch.setattr(Engine, name, property(lambda _: pytest.fail("a model was loaded")))
+
+
+@pytest.mark.parametrize("option", TOP_LEVEL)
+def test_every_config_fits_the_schema(option):
+    assert check(OmegaConf.to_container(composed(option), resolve=True)).max_tokens == 512
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("modle.name=x", "no such setting: 'modle.name'"),
+        ("+typo=1", "typo: no such setting"),
+        ("+predictor.rnak=4", "predictor.rnak: no such setting"),
+        ("data.limit=-3", "data.limit: Input should be greater than 0"),
+        ("policy.batch_size=many", "policy.batch_size"),
+        ("data.path=nowhere.csv", "data.path: Path does not point to a file"),
+        ("model.name=/no/folder", "no folder /no/folder"),
+        ("predictor=psychic", "Could not find 'predictor/psychic'"),
+    ],
+)
+def test_a_bad_config_gets_one_line_before_a_model_loads(
+    override, message, tmp_path, no_model, monkeypatch
+):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+    with pytest.raises(SystemExit) as raised:
+        main("bench_schedule", [override, f"out={tmp_path}"])
+    assert message in raised.value.code and "\n" not in raised.value.code
+
+
+def test_stage_one_resumes_and_shares_one_prefill(tiny_llama, monkeypatch):
+    sampler = Sampler(engine_for(tiny_llama, max_rows=4), max_tokens=60, seed=0)
+    queries, step, prefilled = (
+        [Query(f"{i}: a prompt of some length") for i in range(6)],
+        Loop.step,
+        [],
+    )
+
+    def counted(loop, fail_at=None):
+        if loop.work.steps == fail_at:
+            raise KeyboardInterrupt
+        finished = step(loop)
+        prefilled[:] = [loop.work.tokens - loop.work.samples]
+        return finished
+
+    monkeypatch.setattr(Loop, "step", lambda loop: counted(loop, fail_at=150))
+    with pytest.raises(KeyboardInterrupt):
+        sampler.label(queries)
+    monkeypatch.setattr(Loop, "step", counted)
+    resumed = sampler.label(queries)
+    prompts = [sampler.engine.tokenizer.encode(query.prompt) for query in queries]
+    assert (
+        0 < prefilled[0] <= 4 * len(prompts[0])
+    )  # two were kept, and four samples cost one prompt
+    assert [q.lengths[0] for q in resumed] == [len(t) for t in greedy(tiny_llama, prompts, 60)]
+    assert {len(query.lengths) for query in resumed} == {4}
+
+
+def test_a_changed_model_or_setting_never_reuses_lengths(tmp_path):
+    def lengths(max_tokens):
+        return (
+            Sampler(engine_for(str(tmp_path / "model")), max_tokens, 0)
+            .label([Query("hi")])[0]
+            .lengths
+        )
+
+    tiny.save(tmp_path / "model")
+    assert (lengths(5), lengths(6)) == ((5,) * 4, (6,) * 4)
+    tiny.save(tmp_path / "model", generation={"eos_token_id": list(range(288))})
+    assert lengths(5) == (1,) * 4
+
+
+def test_the_ablation_runs_all_three_stages_from_an_empty_cache(small, tmp_path):
+    rows = run("bench_schedule", tmp_path / "out", "+exp=ablation", *small)
+    live = {name for name, row in rows.items() if row["backend"] == "live"}
+    assert live == {"vanilla", "paper", "continuous", "lpp"}
+    assert {"oracle", "mean_target", "max_target", "group_16", "lpp_probe"} < set(rows)
+    assert sum(row["table"] == "switches" for row in rows.values()) == 6
+    assert rows["vanilla"]["speedup"] == rows["continuous"]["effective_token_ratio"] == 1
+    assert rows["paper"]["predict_s"] > 0 and rows["paper_simulated"]["predict_s"] > 0
+    assert rows["vanilla"]["decode_steps"] == rows["vanilla_simulated"]["decode_steps"]
+
+
+def test_a_rerun_after_a_crash_keeps_the_finished_rows(small, tmp_path, monkeypatch):
+    measure, measured = Bench._measure, []
+
+    def flaky(bench, name, *rest):
+        measured.append(name)
+        if measured == ["vanilla", "paper"]:
+            raise KeyboardInterrupt
+        return measure(bench, name, *rest)
+
+    monkeypatch.setattr(Bench, "_measure", flaky)
+    options = [*small, "predictor=oracle", "backend=replay"]
+    with pytest.raises(KeyboardInterrupt):
+        run("bench_schedule", tmp_path / "first", *options)
+    run("bench_schedule", tmp_path / "second", *options)
+    run("bench_schedule", tmp_path / "third", *options, "temperature=0.5")
+    assert measured == ["vanilla", "paper", "paper", "vanilla", "paper"]
+
+
+def test_training_leaves_a_predictor_and_logs_offline(small, tmp_path):
+    out = tmp_path / "out"
+    rows = run("train_predictor", out, *small, "predictor=probe", "wandb.mode=offline")
+    assert {"n", "error", "acc50", "acc100", "kendall_tau"} < set(rows["probe"])
+    assert 1 <= load_predictor(out / "predictor").predict(["hi"])[0].length <= 24
+    (offline,) = (out / "wandb").glob("offline-run-*")
+    logged = next(offline.glob("*.wandb")).read_bytes()
+    for key in (
+        b"train/probe/loss",
+        b"lengths/mean_length",
+        b"perception/probe/error",
+        b"tables/perception",
+        b"max_tokens",
+    ):
+        assert key in logged
+
+
+def test_the_perception_experiment_gives_every_method_its_rows(small, tiny_llama, tmp_path):
+    options = [
+        "+exp=perception",
+        "~experiment.predictors.bert",
+        f"experiment.advance.models=[{tiny_llama}]",
+    ]
+    run("eval_perception", tmp_path, *small, *options)
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    methods = {"constant", "tfidf", "pia", "po", "pooling", "len_token", "lora", "probe"}
+    for table, extra in (("perception", set()), ("predictors", {"vanilla", "oracle"})):
+        assert {row["name"] for row in rows if row["table"] == table} == methods | extra
+    assert sum(row["table"] == "pia_against_po" for row in rows) == 4
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"predicted", "calibration", "spread"}
+
+
+def test_a_calibrated_profile_can_be_simulated_with(small, tmp_path):
+    row = run("bench_schedule", tmp_path, "+exp=calibrate", *small, "engine.max_rows=8")["fit"]
+    profile = OmegaConf.load(tmp_path / "cost" / "measured.yaml")
+    assert profile.step_s == row["step_s"] > 0
+    authors = run("bench_schedule", tmp_path, "+exp=calibrate", "experiment.authors=true")["fit"]
+    assert authors["key_s"] == composed("cost=authors_vicuna_7b").engine.cost.key_s
+
+
+def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeypatch):
+    monkeypatch.setattr(Sampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
+    for kind in (Lora, Probe):
+        monkeypatch.setattr(kind, "fit", lambda *_: pytest.fail("it trained a predictor"))
+    rows = run("bench_schedule", tmp_path, "+exp=ablation", "backend=simulate", "data.limit=16")
+    assert not any(row["unusable_predictions"] for row in rows.values())
+
+
+@pytest.fixture
+def paper_files(tmp_path, monkeypatch):
+    """Made-up files in the upstream formats. Prompt i has the greedy length i."""
+    (tmp_path / "alpaca_data.json").write_text(
+        json.dumps([{"instruction": f"Task {i}", "input": ""} for i in range(1, 65)])
+    )
+    for split, ids in (("train", range(33, 65)), ("val", range(1, 33))):
+        rows = [
+            {"id": str(i), "L_gt": 0, "L_t0.0": i, "L_t0.3": 5, "L_t0.5": 6, "L_t0.7": 7}
+            for i in ids
+        ]
+        (tmp_path / f"alpaca-{split}-10k-length.json").write_text(json.dumps(rows))
+    monkeypatch.setenv("LPP_DATA_DIR", str(tmp_path))
+
+
+def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, tmp_path):
+    options = ["+exp=ablation", "scale=paper", "backend=simulate", "predictor=oracle"]
+    vanilla = run("bench_schedule", tmp_path / "out", *options, "data.limit=4")["vanilla"]
+    # NumPy's legacy permutation(32) after seed(42) begins 29, 15, 24, 17.
+    assert vanilla["avg_length"] == 30
+    assert vanilla["effective_token_ratio"] == pytest.approx((30 + 16 + 25 + 18) / 120)
+
+
+def test_a_failed_download_says_how_to_supply_the_file(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("urllib.request.urlopen", offline)
+    with pytest.raises(UserError, match=r"alpaca_data\.json is needed.*LPP_DATA_DIR"):
+        load_splits(DataSpec(name="alpaca"))
+
+
+def test_a_hub_data_set_goes_through_the_one_reader(monkeypatch):
+    import datasets
+
+    table = datasets.Dataset.from_dict(
+        {"instruction": [f"Task {i % 10}" for i in range(20)], "input": ["x"] * 20}
+    )
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: table)
+    splits = load_splits(DataSpec(hub="some/set"))
+    assert (len(splits.train), len(splits.eval)) == (16, 4)
+    assert not {query.prompt for query in splits.train} & {query.prompt for query in splits.eval}
+
+
+def test_scheduling_and_data_import_no_torch():
+    code = "import sys, lpp.data.datasets, lpp.engine; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])

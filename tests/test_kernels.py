@@ -1,0 +1,119 @@
+"""The Numba and Triton kernels against plain torch. With no GPU, Triton runs in its interpreter."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from reference import engine_for, random_prompts
+
+from lpp.engine.batch import Batch
+from lpp.engine.graphs import DecodeInputs
+from lpp.engine.kernels.cpu import CpuKernels
+from lpp.engine.kernels.plain import Kernels
+from lpp.scheduling import BlockPool, Request, Step
+
+GPU = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+@pytest.fixture(
+    params=[
+        ("numba", "cpu", torch.float32),
+        ("numba", "cpu", torch.bfloat16),
+        ("triton", GPU, torch.float32),
+        ("triton", GPU, torch.float16),
+        pytest.param(("triton", "cuda", torch.bfloat16), marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def fast(request):
+    kind, device, dtype = request.param
+    torch.manual_seed(0)
+    if kind == "numba":
+        return CpuKernels(), torch.device(device), dtype
+    pytest.importorskip("triton")
+    from lpp.engine.kernels.cuda import CudaKernels
+
+    return CudaKernels(), torch.device(device), dtype
+
+
+def close(got, expected):
+    tolerance = TOLERANCE[got.dtype]
+    torch.testing.assert_close(got.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def steps():
+    """Prefills that share prefixes, then decoding beside a new prefill, then decoding alone."""
+    rng, pool = random.Random(0), BlockPool(640)
+    stem = rng.choices(range(99), k=70)
+    running = [Request(i, stem[:n] + [100 + i] * 3, 9) for i, n in enumerate((70, 21, 0, 25))]
+    for turn in range(3):
+        if turn == 1:
+            running.append(Request(9, [*stem[:40], 7, 7], 9))
+        step = Step()
+        for request in running:
+            assert request.blocks or pool.admit(request)
+            pool.extend(request, request.pending)
+            step.add(request, request.pending)
+        step.copies = pool.take_copies()
+        yield step
+        for request in running:
+            request.computed = len(request.tokens)
+            request.tokens.append(1)
+
+
+@pytest.mark.parametrize(
+    ("group", "kv_heads", "size", "window"), [(3, 2, 64, 0), (1, 2, 16, 20), (5, 1, 80, 3)]
+)
+def test_paged_attention(fast, group, kv_heads, size, window):
+    kernels, device, dtype = fast
+    plain, like = Kernels(), torch.zeros(1, size, dtype=dtype, device=device)
+    cache, plain_cache = kernels.cache(40, kv_heads, like), plain.cache(40, kv_heads, like.float())
+    cache.keys.fill_(torch.nan)  # what was never written must never matter
+    cache.values.fill_(torch.nan)
+    for step in steps():
+        qkv = torch.randn(sum(step.counts), (group + 2) * kv_heads, size).to(device, dtype)
+        got = kernels.attend(qkv, cache, Batch.of(step, kernels.tile(group), device), 0.2, window)
+        close(
+            got, plain.attend(qkv.float(), plain_cache, Batch.of(step, 1024, device), 0.2, window)
+        )
+
+
+def test_plain_attention_is_causal_attention():
+    step, qkv = next(steps()), torch.randn(73, 6, 16)
+    step = Step(step.requests[:1], [73])
+    batch = Batch.of(step, 10, torch.device("cpu"))
+    got = Kernels().attend(qkv, Kernels().cache(40, 2, qkv), batch, 0.25, 0)
+    expected = F.scaled_dot_product_attention(*qkv.transpose(0, 1).chunk(3), is_causal=True)
+    close(got, expected.transpose(0, 1))
+
+
+def test_element_wise_kernels(fast):
+    kernels, device, dtype = fast
+    x, weight = (4 * torch.randn(5, 192)).to(device, dtype), torch.randn(192).to(device, dtype)
+    x[0, :2] = torch.tensor([-200.0, 200])
+    close(kernels.swiglu(x), Kernels().swiglu(x.float()))
+    close(kernels.rms_norm(x, weight, 1e-5), Kernels().rms_norm(x.float(), weight.float(), 1e-5))
+
+    qkv, angles = torch.randn(5, 7, 64).to(device, dtype), torch.randn(5, 32).repeat(1, 2)
+    cos, sin = angles.cos().to(device, dtype), angles.sin().to(device, dtype)
+    expected = qkv.float().clone()
+    Kernels().rotate(expected, 5, cos.float(), sin.float())
+    kernels.rotate(qkv, 5, cos, sin)
+    close(qkv, expected)
+
+
+@torch.inference_mode()
+def test_the_padded_batch_of_a_cuda_graph_gives_the_same_logits(tiny_llama):
+    path, pool = engine_for(tiny_llama, device="cpu").runner.path, BlockPool(4096)
+    requests = [Request(i, prompt, 9) for i, prompt in enumerate(random_prompts((1, 20, 7)))]
+    for request in requests:
+        pool.admit(request)
+    path(Step(requests, [request.pending for request in requests]))
+    for request in requests:
+        request.computed = len(request.tokens)
+        request.tokens.append(5)
+    step = Step(requests, [1, 1, 1])
+    padded = DecodeInputs(torch.device("cpu")).fill(step, 8, path.cache.scratch)
+    close(path.forward(padded)[:3], path(step))

@@ -1,0 +1,226 @@
+"""Policies and KV accounting, with no model."""
+
+import random
+
+import numpy as np
+import pytest
+
+from lpp.engine import CostModel, Work
+from lpp.engine.backends import Replay, Simulate
+from lpp.engine.batch import index_arrays
+from lpp.engine.job import Job, Memory
+from lpp.engine.loop import Loop
+from lpp.scheduling import (
+    BlockPool,
+    Continuous,
+    Forecast,
+    LengthAware,
+    Limits,
+    Request,
+    SequenceScheduling,
+    Vanilla,
+)
+
+COST = CostModel(origin="test", step_s=1, token_s=0.01, key_s=1e-4, pair_s=1e-6, kv_tokens=10**6)
+POLICIES = {
+    "vanilla": Vanilla(batch_size=4),
+    "paper": SequenceScheduling(batch_size=3, group_size=10, cell=8),
+    "sorted": SequenceScheduling(batch_size=3, binning=False, fcr=False, vbs=False),
+    "continuous": Continuous(),
+    "lpp": LengthAware(quantum=3),
+}
+
+
+def simulate(policy, lengths, predicted=None, limit=512, rows=256, kv=10**6, prompt=5):
+    requests = [Request(i, [i] * prompt, limit) for i in range(len(lengths))]
+    for request, length in zip(requests, predicted or (), strict=False):
+        request.forecast = Forecast(length)
+    job = Job(policy, Simulate(COST, dict(enumerate(lengths))), Limits(rows), Memory(kv))
+    return job, requests, list(job.run(requests))
+
+
+def test_a_static_batch_pays_for_its_finished_rows():
+    job, requests, _ = simulate(Vanilla(batch_size=2), [3, 10, 4, 5])
+    assert [r.generated for r in requests] == [10, 10, 5, 5]
+    assert [r.length for r in requests] == [3, 10, 4, 5]
+    # Two prefills of 10 tokens, then 9 and 4 steps of two rows whose contexts start at 6.
+    keys = 20 + 2 * sum(range(6, 15)) + 2 * sum(range(6, 10))
+    assert job.work == Work(steps=15, tokens=46, samples=30, keys=keys, pairs=40)
+    assert job.seconds == pytest.approx(15 + 0.46 + keys * 1e-4 + 40e-6)
+
+
+def test_continuous_batching_refills_at_once():
+    job, requests, _ = simulate(Continuous(), [3, 10, 4, 5], rows=2)
+    assert job.work.steps == 3 + 4 + 5
+    assert [r.generated for r in requests] == [3, 10, 4, 5]
+
+
+def test_fcr_recomputes_the_very_queries_that_failed_after_their_group():
+    policy = SequenceScheduling(batch_size=2, group_size=4, vbs=False)
+    job, requests, order = simulate(policy, [90, 120, 95, 20, 7], predicted=[100, 30, 60, 10, 5])
+    assert [r.recomputed for r in requests] == [False, True, False, False, False]
+    assert [r.id for r in order] == [3, 0, 2, 1, 4]
+    assert job.work.steps == 50 + 95 + 120 + 7
+
+
+def test_without_fcr_a_batch_waits_for_its_longest():
+    policy = SequenceScheduling(batch_size=2, fcr=False, vbs=False)
+    job, _, _ = simulate(policy, [90, 120, 95, 20], predicted=[100, 30, 60, 10])
+    assert job.work.steps == 120 + 95
+
+
+def test_vbs_keeps_tokens_per_batch_about_constant():
+    policy = SequenceScheduling(batch_size=4)
+    policy.start(BlockPool(10**6), Limits())
+    for i, length in enumerate([41] * 50 + [99] * 2 + [140] * 3 + [500] * 5):
+        policy.add(Request(i, [1], 500, forecast=Forecast(length)))
+    # 4 * 500 / 50 is 40 rows. The two of up to 100 are too few, and join the next cell.
+    expected = [(40, 50), (10, 50), (5, 150), (4, 500), (1, 500)]
+    assert [(len(batch.requests), batch.cap) for batch in policy.plan()] == expected
+
+
+def test_a_shared_prefix_is_computed_once_to_the_token():
+    prefix = list(range(100, 121))
+    requests = [Request(i, [*prefix, i, i], 1) for i in range(3)] + [Request(3, [*prefix, 0, 0], 1)]
+    job = Job(Continuous(), Simulate(COST, dict.fromkeys(range(4), 1)), Limits(), Memory(1000))
+    list(job.run(requests))
+    assert job.work.tokens == 23 + 2 + 2 + 1  # a repeated prompt computes only its last token
+
+
+def test_lpp_starts_the_long_response_first():
+    lengths = [20] * 12 + [120]
+    assert simulate(Continuous(), lengths, rows=3)[0].work.steps == 80 + 120
+    assert simulate(LengthAware(), lengths, lengths, limit=128, rows=3)[0].work.steps <= 124
+
+
+def test_lpp_keeps_the_kv_of_a_request_that_outruns_its_forecast():
+    job, requests, _ = simulate(LengthAware(), [200] + [30] * 9, [5] + [30] * 9, rows=2)
+    assert not any(r.recomputed for r in requests)
+    assert job.work.tokens == 10 * 4 + 200 + 9 * 30
+
+
+def test_lpp_recomputes_less_than_arrival_order_when_memory_is_short():
+    lengths = np.random.default_rng(0).integers(100, 300, 200).tolist()
+    runs = [simulate(policy, lengths, lengths, kv=8000) for policy in (Continuous(), LengthAware())]
+    plain, aware = (sum(r.recomputed for r in requests) for _, requests, _ in runs)
+    assert aware < plain / 2
+
+
+def test_lpp_starves_no_one_in_an_endless_stream_of_longer_requests():
+    def stream():
+        for i in range(2000):
+            yield Request(i, [5, 5, i], 64, forecast=Forecast(60 if i != 6 else 2))
+
+    lengths = dict.fromkeys(range(2000), 60) | {6: 2}
+    job = Job(LengthAware(), Simulate(COST, lengths), Limits(4), Memory(10**5))
+    assert next(n for n, r in enumerate(job.run(stream(), window=12)) if r.id == 6) < 40
+
+
+def test_lpp_runs_requests_that_share_a_prefix_together():
+    requests = [Request(i, [i % 8] * 160 + [100 + i], 4) for i in range(160)]
+    job = Job(LengthAware(), Simulate(COST, dict.fromkeys(range(160), 4)), Limits(4), Memory(512))
+    list(job.run(requests))
+    assert (
+        job.work.tokens < 160 * 4 + 2 * 8 * 160
+    )  # in arrival order nearly every prefix is evicted
+
+
+class HashModel:
+    """Its next token is a hash of all that it finds in the cache, so any wrong slot shows."""
+
+    def __init__(self, limits, capacity):
+        self.limits, self.slots = limits, np.full(capacity * 16, -1)
+
+    def __call__(self, step):
+        assert 0 < len(step.requests) <= self.limits.rows
+        tokens, positions, slots, _, _, copies, _ = index_arrays(step, 16)
+        assert len(set(slots)) == len(slots)
+        self.slots[slots] = tokens * 1000 + positions
+        self.slots[copies[:, 1]] = self.slots[copies[:, 0]]
+        return [self.next_token(self.read(request)) for request in step.sampled()]
+
+    def read(self, request):
+        stored = self.slots.reshape(-1, 16)[request.blocks].ravel()[: len(request.tokens)]
+        assert (stored % 1000 == np.arange(len(request.tokens))).all()
+        return (stored // 1000).tolist()
+
+    @staticmethod
+    def next_token(tokens):
+        return hash(tuple(tokens)) % 3
+
+
+def random_job(seed):
+    rng = random.Random(seed)
+    stems = [rng.choices(range(3), k=50) for _ in range(3)]
+    requests, lengths = [], {}
+    for i in range(rng.randint(1, 30)):
+        prompt = rng.choice(stems)[: rng.randint(1, 50)] + rng.choices(
+            range(3), k=rng.randint(0, 9)
+        )
+        forecast = rng.choice([None, Forecast(rng.randint(1, 60))])
+        observed = rng.randint(1, min(4, len(prompt)))
+        requests.append(
+            Request(i, prompt, rng.randint(1, 60), forecast=forecast, observed=observed)
+        )
+        lengths[i] = rng.randint(1, 70)
+    limits = Limits(rng.choice([1, 3, 8, 64]), rng.choice([5, 64, 512]))
+    return (
+        requests,
+        lengths,
+        limits,
+        BlockPool(rng.choice([128, 200, 400, 4000]), keep_idle=seed % 7),
+    )
+
+
+def finish(loop, requests):
+    for request in requests:
+        loop.policy.add(request)
+    done = []
+    while len(done) < len(requests):
+        done += loop.step()
+        assert loop.work.steps < 20_000
+    return done
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_request_is_answered_once_as_if_alone_and_no_block_leaks(name):
+    for seed in range(60):
+        requests, lengths, limits, pool = random_job(seed)
+        expected = {}
+        for request in requests:
+            tokens = list(request.tokens)
+            for _ in range(min(request.limit, lengths[request.id])):
+                tokens.append(HashModel.next_token(tokens))
+            expected[request.id] = tokens[request.prompt_len :]
+        backend = Replay(HashModel(limits, pool.capacity), lengths)
+        done = finish(Loop(POLICIES[name], backend, pool, limits), requests)
+        assert len(done) == len(requests)
+        assert {r.id: r.response for r in done} == expected, seed
+        assert pool.free == pool.capacity
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_simulating_many_steps_at_once_does_the_work_of_running_each(name):
+    for seed in range(20):
+        works = []
+        for simulated in (True, False):
+            requests, lengths, limits, _ = random_job(seed)
+            real = Replay(lambda step: [0] * len(step.sampled()), lengths)
+            backend = Simulate(COST, lengths) if simulated else real
+            loop = Loop(POLICIES[name], backend, BlockPool(10**5), limits)
+            finish(loop, requests)
+            works.append(loop.work)
+        assert works[0] == works[1], seed
+
+
+def test_the_cost_fit_recovers_known_prices():
+    rng = random.Random(0)
+    works = [Work(*(rng.randint(1, 10**i) for i in (1, 3, 2, 5, 6))) for _ in range(30)]
+    fitted = CostModel.fit([(work, COST.seconds(work)) for work in works], "test", 10**6)
+    assert [fitted.seconds(w) for w in works] == pytest.approx([COST.seconds(w) for w in works])
+
+
+def test_the_remaining_length_of_a_uniform_forecast():
+    forecast = Forecast(50, np.array([0.0, 100]), np.array([0.0, 1]))
+    assert forecast.quantile(0.9) == pytest.approx(90)
+    assert forecast.remaining(60) == pytest.approx(20)
