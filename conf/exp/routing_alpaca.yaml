@@ -1,0 +1,18 @@
+# @package _global_
+# Real predictors read real prompts, and requests queue for memory.
+defaults:
+  - routing
+  - /predictor@experiment.predictors.preble_length: bert # the others take predictor=
+  - override /data: alpaca_vicuna
+  - override /predictor: probe
+  - _self_
+
+experiment:
+  kv_tokens: 32768
+  workload:
+    _target_: lpp.experiments.routing_workloads.Prompts
+    seconds: 120
+    # SmolLM2-135M and MiniLM against Mistral-7B. TF-IDF is priced as MiniLM.
+    reader_shares: { probe: 0.0186, bert: 0.0031, tfidf: 0.0031 }
+  target_s: 8
+  overload: 1.2

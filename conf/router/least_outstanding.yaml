@@ -1,0 +1,2 @@
+# @package experiment.routers.least_outstanding
+router: { _target_: lpp.cluster.LeastOutstanding }

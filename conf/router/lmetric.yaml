@@ -1,0 +1,2 @@
+# @package experiment.routers.lmetric
+router: { _target_: lpp.cluster.LMetric }

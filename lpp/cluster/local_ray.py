@@ -1,0 +1,36 @@
+"""Starts Ray so that nothing leaves this machine, or joins the cluster that the user names."""
+
+import logging
+import os
+from typing import Any
+from unittest import mock
+
+from lpp.errors import UserError
+
+
+def connect() -> Any:
+    """The `ray` module, connected. `RAY_ADDRESS`, or an earlier `ray.init`, names a cluster."""
+    try:
+        import ray
+    except ImportError:
+        raise UserError("replicas need Ray; install it with: pip install 'lpp[ray]'") from None
+    if ray.is_initialized():
+        return ray
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if (address := os.environ.get("RAY_ADDRESS") or "local") != "local":
+        try:
+            ray.init(address, **quiet)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise UserError(f"cannot join the Ray cluster at {address}: {cause}") from error
+        return ray
+
+    # Ray has no public switch for either of these. Without the first, it finds its address by a
+    # route to a public one, and listens on every interface.
+    os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    # Even with the dashboard and usage reporting off, this server asks cloud metadata addresses.
+    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+        ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **quiet)
+    return ray

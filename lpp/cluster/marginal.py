@@ -1,0 +1,120 @@
+"""Our router: send a request where it adds the least latency, its own and everyone else's."""
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lpp.cluster import prices
+from lpp.cluster.router import Flight, Report, Router
+from lpp.engine import CostModel
+from lpp.settings import NonNegative, Share, settings
+
+_FIRST_LENGTH = 128.0
+_NOT_STARTED = np.inf
+
+
+@settings
+class MarginalCost(Router):
+    """The added latency has three parts, all in the units of `prices`.
+
+    Prefill: the request waits for the prefill ahead of it, and its own holds up the others.
+    Decode: it and each other request read each other's keys for as long as both run.
+    Memory: once the predicted KV demand nears the capacity, requests queue for it.
+
+    prefixes: without it, every cache is taken to be empty.
+    reuse: the share of a prefix's requests in flight that would follow it to a new replica, and
+        so share the cost of a copy.
+    outlive: a response is expected to go on for at least this share of what it has generated.
+    backlog: the weight of prefill that is still ahead, which holds up later arrivals too.
+    knee: the predicted KV demand, as a share of the capacity, from which memory has a price.
+    queueing, rent: the weights of its own wait for memory, and of the others' for what it holds.
+    """
+
+    uses_forecasts: ClassVar[bool] = True
+
+    prefixes: bool = True
+    reuse: NonNegative = 0.1
+    outlive: Share = 0.3
+    backlog: NonNegative = 2.0
+    knee: NonNegative = 0.5
+    queueing: NonNegative = 2.0
+    rent: NonNegative = 3.0
+
+    def start(self, replicas: int, kv_tokens: int, cost: CostModel) -> None:
+        super().start(replicas, kv_tokens, cost)
+        self._steps = np.zeros(replicas)
+        # A column for each request in flight, so that a decision is a few array operations.
+        self._ids: list[int] = []
+        self._column: dict[int, int] = {}
+        self._books = np.zeros((4, 256))  # replica, prompt size, predicted length, first step
+        self._mean_length = _FIRST_LENGTH
+
+    def choose(self, flight: Flight, cached: list[int]) -> int:
+        size, length = flight.request.prompt_len, self._length(flight)
+        where, sizes, lengths, began = self._books[:, : len(self._ids)]
+        replica = where.astype(np.intp)
+
+        def total(values: NDArray[np.float64]) -> NDArray[np.float64]:
+            return np.bincount(replica, values, len(cached)).astype(float)
+
+        generated = np.maximum(self._steps[replica] - began, 0)
+        left = np.maximum(lengths - generated, self.outlive * generated)
+        others, ahead = np.array(self.outstanding), np.array(self.unfilled)
+        demand = (self.tree.pinned + total(generated + left / 2)) / self.kv_tokens
+        prefill, held = self._added(flight, running=1 / max(1, demand.sum() / len(self.alive)))
+
+        added = self.backlog * ahead + prefill * (1 + others)
+        keys = sizes + generated
+        added += prices.KEY * total((keys + size) * np.minimum(left, length))
+
+        share = (held + length / 2) / self.kv_tokens
+        pressure = np.maximum(demand + share - self.knee, 0)
+        steps = self.queueing * pressure * length
+        steps += (
+            self.rent * np.minimum(pressure, 1) * share * others * max(length, self._mean_length)
+        )
+        added += steps * (prices.STEP + prices.KEY * keys.sum() / len(self.alive))
+        return self.least(added.tolist().__getitem__)
+
+    def on_sent(self, flight: Flight) -> None:
+        request, column = flight.request, len(self._ids)
+        if column == self._books.shape[1]:
+            self._books = np.hstack([self._books, self._books])
+        entry = flight.replica, request.prompt_len, self._length(flight), _NOT_STARTED
+        self._books[:, column], self._column[request.id] = entry, column
+        self._ids.append(request.id)
+
+    def on_report(self, report: Report) -> None:
+        self._steps[report.replica] = report.steps
+        for id in report.started:
+            self._books[3, self._column[id]] = report.steps
+        for id, length in report.finished:
+            column, last = self._column.pop(id), self._ids.pop()
+            if last != id:
+                self._books[:, column] = self._books[:, len(self._ids)]
+                self._ids[column], self._column[last] = last, column
+            if length:
+                self._mean_length += (length - self._mean_length) / 200
+
+    def _length(self, flight: Flight) -> float:
+        request = flight.request
+        length = request.forecast.quantile(0.5) if request.forecast else self._mean_length
+        return min(length, request.limit)
+
+    def _added(self, flight: Flight, running: float) -> NDArray[np.float64]:
+        """On each replica, the request's share of new prefill, and of the KV of its prompt.
+
+        Only the `running` share of the requests in flight can use a prefix at the same time.
+        """
+        prefill, held = [0.0] * len(self._steps), [0.0] * len(self._steps)
+        base_prefill = base_held = 0.0
+        for node in flight.leaf.upward():
+            holders = node.holders if self.prefixes else {}
+            sharers = 1 + self.reuse * running * sum(holders.values())
+            price, tokens = prices.prefill(node.start, node.end) / sharers, len(node.tokens)
+            base_prefill, base_held = base_prefill + price, base_held + tokens / sharers
+            for replica, users in holders.items():
+                prefill[replica] -= price
+                held[replica] += tokens / max(sharers, 1 + running * users) - tokens / sharers
+        return np.array([prefill, held]) + np.array([[base_prefill], [base_held]])

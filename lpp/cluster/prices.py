@@ -1,0 +1,21 @@
+"""Rough prices of a replica's work, in units of one prefilled token.
+
+Placing and ordering depend only on these ratios, so they are the same for every machine. They are
+round figures for a 7B model on a GPU, and not read from a simulation's cost model.
+"""
+
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = TypeVar("Tokens", float, NDArray[np.float64])
+
+STEP = 200.0  # reading the weights once
+KEY = 1 / 1000  # reading one token's KV, for one decoded token
+PAIR = 1 / 40_000  # the same, for one prefilled token
+
+
+def prefill(start: Tokens, end: float) -> Tokens:
+    """Computing a prompt from position `start` up to `end`."""
+    return (end - start) * (1 + PAIR * end)

@@ -1,0 +1,188 @@
+"""`+exp=routing`: routers against each other on a simulated cluster, over rates and seeds."""
+
+import logging
+from dataclasses import field, replace
+from statistics import fmean
+from typing import Annotated, Literal
+
+from pydantic import Field
+from tqdm import tqdm
+
+from lpp.cluster import Cluster, LeastOutstanding, Router
+from lpp.cluster.metrics import highest_rate, interval, measure
+from lpp.cluster.workloads import Arrival
+from lpp.engine import CostModel
+from lpp.errors import UserError
+from lpp.experiments.config import AnyPolicy, AnyPredictor, Built, Experiment
+from lpp.experiments.environment import code_version
+from lpp.experiments.routing_workloads import Paper, Trace, Workload
+from lpp.experiments.run import Run
+from lpp.perception import Predictor
+from lpp.reporting import routing as reporting
+from lpp.reporting.tables import Row
+from lpp.scheduling import Continuous, Forecast
+from lpp.settings import Count, Positive, settings
+
+log = logging.getLogger(__name__)
+
+Rates = Annotated[list[Positive], Field(min_length=1)]
+Runs = list[dict[str, float]]  # one for each seed
+
+BASELINE = "preble"
+_COMPARED = ("mean_latency_s", "p99_latency_s", "mean_latency_per_token_s")
+_PUBLISHED = {64: -0.1431, 128: -0.2889}  # preble_length against preble, on 8 GPUs
+_FLOOD = 1e4  # requests/s
+
+
+@settings
+class Contender:
+    """One row: a router, its replicas' queue, and what they are told of response lengths."""
+
+    router: Annotated[Router, Built]
+    queue: AnyPolicy = field(default_factory=Continuous)
+    lengths: Literal["none", "predicted", "oracle"] = "none"
+
+
+@settings
+class Routing(Experiment):
+    """`conf/exp/routing.yaml` describes the settings."""
+
+    routers: Annotated[dict[str, Contender], Field(min_length=1)]
+    cost: Annotated[CostModel, Built]
+    replicas: Count
+    kv_tokens: Count | None
+    workload: Annotated[Workload, Built]
+    trace: Trace
+    rates: Rates | None
+    loads: Rates
+    seeds: Count | None
+    target_s: Positive | None
+    overload: Positive | None
+    predictors: dict[str, AnyPredictor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, contender in self.routers.items():
+            if (contender.lengths == "oracle") != name.endswith("_oracle"):
+                raise ValueError(f"{name}: a name ends in _oracle if and only if its lengths do")
+            if not isinstance(contender.queue, Continuous):
+                raise ValueError(f"{name}: a replica's queue must batch continuously")
+        if self.overload and not (self.target_s and BASELINE in self.routers):
+            raise ValueError(f"overload needs target_s and the router {BASELINE}, or must be null")
+
+    def run(self, run: Run) -> None:
+        if run.config.backend not in (None, "simulate"):
+            raise UserError("backend: routing is simulated; lpp generate --replicas runs real ones")
+        sweep = _Sweep(self, run)
+        rates = self.rates or sweep.workload.rates or sweep.rates_up_to_saturation()
+        rows = [row for rate in sorted(set(rates)) for row in sweep.rows(rate)]
+        if self.overload:
+            if not (held := self._held(rows, BASELINE)):
+                raise UserError(f"{BASELINE} misses target_s at every rate; add a lower one")
+            if (rate := _rounded(self.overload * held, 3)) not in rates:
+                rows += sweep.rows(rate)
+        for row in rows:
+            row["highest_rate"] = self._held(rows, row["name"])
+        title = f"{sweep.workload.name} (simulated: {self.replicas} x {self.cost.origin})"
+        run.report(reporting.results(rows, title))
+        reporting.analyse(rows, self.target_s)
+        reporting.plot(rows, title, run.out / "routing.png")
+
+    def _held(self, rows: list[Row], name: str) -> float | None:
+        curve = [(row["rate"], row["mean_latency_s"]) for row in rows if row["name"] == name]
+        return highest_rate(curve, self.target_s) if self.target_s else None
+
+
+class _Sweep:
+    def __init__(self, experiment: Routing, run: Run) -> None:
+        self.experiment, self.run, self.workload = experiment, run, experiment.workload
+        if run.config.trace:
+            self.workload = experiment.trace
+            self.workload.load(run.config.trace)
+        self.workload.start(run)
+        first = run.config.seed
+        self.seeds = range(first, first + (experiment.seeds or self.workload.seeds))
+        self.cluster = Cluster(
+            cost=experiment.cost,
+            replicas=experiment.replicas,
+            kv_tokens=experiment.kv_tokens,
+            block_size=self.workload.block_size,
+        )
+
+    def rates_up_to_saturation(self) -> list[float]:
+        """Saturation is the rate at which a plain router finishes requests sent all at once."""
+        flooded = self._run(Contender(router=LeastOutstanding()), None, _FLOOD, self.seeds[0])
+        log.info("The cluster saturates at about %.3g requests/s", flooded["throughput"])
+        return [_rounded(load * flooded["throughput"], 2) for load in self.experiment.loads]
+
+    def rows(self, rate: float) -> list[Row]:
+        routers = self.experiment.routers
+        names = tqdm(routers, f"{rate:g} requests/s", unit="router", leave=False, disable=None)
+        runs = {
+            name: [self._run(routers[name], self._predictor(name), rate, s) for s in self.seeds]
+            for name in names
+        }
+        return [self._row(name, rate, runs) for name in routers]
+
+    def _row(self, name: str, rate: float, runs: dict[str, Runs]) -> Row:
+        contender, own = self.experiment.routers[name], runs[name]
+        predictor = self._predictor(name)
+        lengths = self.workload.lengths_from(predictor) if predictor else contender.lengths
+        row: Row = {"name": name, "workload": self.workload.name, "rate": rate}
+        row |= {"backend": "simulate", "lengths": lengths, "seeds": len(own)}
+        for key in own[0]:
+            values = [figures[key] for figures in own]
+            if key in ("requests", "completed"):
+                row[key] = round(fmean(values))
+            else:
+                row[key], row[f"{key}_ci"] = fmean(values), interval(values)
+        if BASELINE in runs and name != BASELINE:
+            for key in _COMPARED:
+                row |= _change(f"{key}_vs_{BASELINE}", key, own, runs[BASELINE])
+        rivals = [other for other in runs if not other.startswith("lpp") and "_oracle" not in other]
+        if name.startswith("lpp") and rivals:
+            best = min(rivals, key=lambda other: fmean(f["mean_latency_s"] for f in runs[other]))
+            row |= {
+                "best_other": best,
+                **_change("vs_best_other", "mean_latency_s", own, runs[best]),
+            }
+        if name.startswith("preble_length") and (self.workload, self.cluster.replicas) == (
+            Paper(),
+            8,
+        ):
+            row["published_vs_preble"] = _PUBLISHED.get(rate)  # type: ignore[call-overload]
+        return row
+
+    def _predictor(self, name: str) -> Predictor | None:
+        if self.experiment.routers[name].lengths != "predicted":
+            return None
+        return self.experiment.predictors.get(name, self.run.config.predictor)
+
+    def _run(
+        self, contender: Contender, predictor: Predictor | None, rate: float, seed: int
+    ) -> dict[str, float]:
+        def simulate() -> dict[str, float]:
+            outcomes = self.cluster.run(arrivals(), contender.router, contender.queue)
+            return measure(outcomes, self.cluster.replicas)
+
+        def arrivals() -> list[Arrival]:
+            if predictor:
+                return self.workload.predicted(rate, seed, predictor, self.cluster.cost)
+            plain = self.workload.arrivals(rate, seed)
+            if contender.lengths == "oracle":
+                return [replace(arrival, forecast=Forecast(arrival.length)) for arrival in plain]
+            return plain
+
+        # The user's own router or queue is outside the package's code version.
+        code = code_version(contender.router, contender.queue, self.workload, self.cluster.cost)
+        inputs = self.cluster, self.workload, self.workload.inputs(predictor), contender, code
+        return self.run.measured((*inputs, rate, seed), simulate, real=False)
+
+
+def _change(name: str, key: str, own: Runs, other: Runs) -> Row:
+    """The relative change, seed by seed, since both met the same requests."""
+    changes = [a[key] / b[key] - 1 for a, b in zip(own, other, strict=True)]
+    return {name: fmean(changes), f"{name}_ci": interval(changes)}
+
+
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

@@ -1,0 +1,91 @@
+"""Real replicas on Ray, against a single engine."""
+
+import ipaddress
+import os
+import signal
+
+import psutil
+import pytest
+
+from lpp.cluster.replicas import Replicas
+from lpp.engine import Engine, EngineSpec, ModelSpec, make_request
+from lpp.errors import UserError
+from lpp.scheduling import Continuous, SamplingParams
+
+ray = pytest.importorskip("ray")
+
+SPEC = EngineSpec(device="cpu", kv_tokens=4096, max_rows=4)
+
+
+def requests():
+    """Greedy and sampled, long and short, with an empty prompt and one that is too long."""
+    for i in range(48):
+        params = SamplingParams(max_tokens=8 + i, temperature=0.8 * (i % 2), seed=1)
+        size = {7: 0, 9: 2000}.get(i, 5 + i)
+        yield make_request(i, [3 + (i % 3 + 7 * n) % 200 for n in range(size)], params)
+
+
+def answers(done):
+    return sorted((r.id, r.response, r.finish_reason, r.error) for r in done)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_llama):
+    return ModelSpec(name=tiny_llama, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    return answers(Engine(model, SPEC).job(Continuous()).run(requests()))
+
+
+@pytest.fixture(scope="module")
+def replicas(model):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        try:
+            yield Replicas(model, SPEC, 2)
+        finally:
+            ray.shutdown()
+
+
+def test_two_replicas_give_the_single_engines_answers(replicas, expected):
+    assert answers(replicas.job(Continuous()).run(requests())) == expected
+    assert answers(replicas.job(Continuous()).run(requests(), window=3)) == expected
+
+
+def test_a_suspended_job_goes_on_after_another_has_run(replicas, expected):
+    suspended = replicas.job(Continuous()).run(requests())
+    done = [next(suspended) for _ in range(10)]
+    assert answers(replicas.job(Continuous()).run(requests())) == expected
+    assert answers([*done, *suspended]) == expected
+
+
+def test_ray_listens_on_loopback_alone_and_runs_no_dashboard(replicas):
+    assert "dashboard" not in ray._private.worker._global_node.all_processes
+    own = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [s for p in own if p.is_running() for s in p.net_connections()]
+    addresses = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def test_what_cannot_work_is_refused_in_one_line(replicas, model):
+    with pytest.raises(UserError, match="999 replicas need a GPU each"):
+        Replicas(model, EngineSpec(device="cuda"), 999)
+    with pytest.raises(UserError, match=r"^the replay backend needs a recorded length"):
+        list(replicas.job(Continuous(), "replay").run(requests()))
+
+
+def test_a_killed_replicas_requests_go_elsewhere_until_none_is_left(replicas, expected, caplog):
+    done = []
+    for request in replicas.job(Continuous()).run(requests()):
+        done.append(request)
+        if len(done) == 6:
+            os.kill(replicas.facts[0].pid, signal.SIGKILL)
+    assert answers(done) == expected
+    assert "Replica 0 has died" in caplog.text
+    assert answers(replicas.job(Continuous()).run(requests())) == expected
+
+    os.kill(replicas.facts[1].pid, signal.SIGKILL)
+    with pytest.raises(UserError, match="every replica has died"):
+        list(replicas.job(Continuous()).run(requests()))
