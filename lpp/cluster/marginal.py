@@ -23,8 +23,9 @@ class MarginalCost(Router):
     Memory: once the predicted KV demand nears the capacity, requests queue for it.
 
     prefixes: without it, every cache is taken to be empty.
-    reuse: the share of a prefix's requests in flight that would follow it to a new replica, and
-        so share the cost of a copy.
+    followers, lodgers: how many requests split the price of a new copy of a prefix, for each one
+        in flight that the copy would have. Followers split its prefill, which is paid once, and
+        lodgers its memory, which goes on.
     outlive: a response is expected to go on for at least this share of what it has generated.
     backlog: the weight of prefill that is still ahead, which holds up later arrivals too.
     knee: the predicted KV demand, as a share of the capacity, from which memory has a price.
@@ -34,12 +35,13 @@ class MarginalCost(Router):
     uses_forecasts: ClassVar[bool] = True
 
     prefixes: bool = True
-    reuse: NonNegative = 0.1
+    followers: NonNegative = 1.0
+    lodgers: NonNegative = 0.1
     outlive: Share = 0.3
     backlog: NonNegative = 2.0
-    knee: NonNegative = 0.5
-    queueing: NonNegative = 2.0
-    rent: NonNegative = 3.0
+    knee: NonNegative = 0.7
+    queueing: NonNegative = 1.0
+    rent: NonNegative = 2.0
 
     def start(self, replicas: int, kv_tokens: int, cost: CostModel) -> None:
         super().start(replicas, kv_tokens, cost)
@@ -62,7 +64,7 @@ class MarginalCost(Router):
         left = np.maximum(lengths - generated, self.outlive * generated)
         others, ahead = np.array(self.outstanding), np.array(self.unfilled)
         demand = (self.tree.pinned + total(generated + left / 2)) / self.kv_tokens
-        prefill, held = self._added(flight, running=1 / max(1, demand.sum() / len(self.alive)))
+        prefill, held = self._added(flight, demand.sum() / len(self.alive))
 
         added = self.backlog * ahead + prefill * (1 + others)
         keys = sizes + generated
@@ -102,17 +104,18 @@ class MarginalCost(Router):
         length = request.forecast.quantile(0.5) if request.forecast else self._mean_length
         return min(length, request.limit)
 
-    def _added(self, flight: Flight, running: float) -> NDArray[np.float64]:
-        """On each replica, the request's share of new prefill, and of the KV of its prompt.
-
-        Only the `running` share of the requests in flight can use a prefix at the same time.
-        """
+    def _added(self, flight: Flight, demand: float) -> NDArray[np.float64]:
+        """On each replica, the request's share of new prefill, and of the KV of its prompt."""
+        running = 1 / max(1, demand)  # the share of the requests in flight that memory admits
+        # In a full cache, a copy is evicted before many have used it.
+        followers = max(self.lodgers, self.followers * max(0, 1 - demand) ** 2)
         prefill, held = [0.0] * len(self._steps), [0.0] * len(self._steps)
         base_prefill = base_held = 0.0
         for node in flight.leaf.upward():
             holders = node.holders if self.prefixes else {}
-            sharers = 1 + self.reuse * running * sum(holders.values())
-            price, tokens = prices.prefill(node.start, node.end) / sharers, len(node.tokens)
+            each, tokens = running * sum(holders.values()) / (len(holders) + 1), len(node.tokens)
+            price = prices.prefill(node.start, node.end) / (1 + followers * each)
+            sharers = 1 + self.lodgers * each
             base_prefill, base_held = base_prefill + price, base_held + tokens / sharers
             for replica, users in holders.items():
                 prefill[replica] -= price

@@ -12,6 +12,8 @@ from lpp.cluster.tree import Node, PrefixTree
 from lpp.scheduling import BlockPool, Continuous, Limits, Request, Step
 from lpp.settings import Count, NonNegative, settings
 
+_LEAST_WAIT = 30  # times its own work, so that a huge prompt's deadline holds up no small ones
+
 
 @settings
 class HitRatioGroups(Continuous):
@@ -88,7 +90,9 @@ class ShortestFirst(Continuous):
         self._tree.hold(leaf, 0)
         self._arrived, self._count = self._arrived + work, self._count + 1
         mean = self._arrived / self._count
-        wait = min(self.patience * mean * (work / mean) ** 3, self._slack(request))
+        wait = min(
+            self.patience * mean * (work / mean) ** 3, max(self._slack(request), _LEAST_WAIT * work)
+        )
         self._due[request.id] = self._arrived - work + wait
         # A preempted request is no longer due, and so keeps its place at the front.
         insort(self.waiting, request, key=lambda r: self._due.get(r.id, -inf))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
 from lpp.data.files import READERS
 from lpp.data.text_files import BadLine
@@ -14,7 +14,15 @@ from lpp.settings import NonNegative
 
 HASH_BLOCK = 512  # prompt tokens for each of Mooncake's hash ids
 
-_Tokens = Annotated[int, Field(ge=0, le=100_000_000)]
+_FIELDS = (
+    "Mooncake's fields are timestamp, input_length, output_length and hash_ids, "
+    "and Azure's are TIMESTAMP, ContextTokens and GeneratedTokens"
+)
+_Tokens = Annotated[
+    int,
+    Field(ge=0, le=100_000_000),
+    BeforeValidator(lambda cell: float(cell) if isinstance(cell, str) else cell),  # as in 1.2E+03
+]
 
 
 class TraceRow(NamedTuple):
@@ -69,7 +77,7 @@ def _rows(path: Path) -> Iterator[TraceRow]:
         fields = {name.strip().lower(): item for name, item in value.items()}
         kind = _Azure if fields.keys() & {"contexttokens", "generatedtokens"} else _Mooncake
         if missing := [name for name in kind.model_fields if name not in fields]:
-            raise BadLine(line, f"it has no {missing[0]}, as a {kind.__name__[1:]} trace must")
+            raise BadLine(line, f"it has no {missing[0]}; {_FIELDS}")
         try:
             yield kind.model_validate(fields).row()
         except ValidationError as error:

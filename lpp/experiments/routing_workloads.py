@@ -87,7 +87,7 @@ class Textless(Workload):
         return f"resampled {self._table.predictor} errors"
 
     def inputs(self, predictor: Predictor | None) -> Any:
-        return self._table
+        return predictor and self._table
 
 
 @settings
@@ -136,7 +136,7 @@ class Trace(Textless):
         return replayed(self._rows[start : start + size], rate, self._limit)
 
     def inputs(self, predictor: Predictor | None) -> Any:
-        return self._table, self._digest
+        return super().inputs(predictor), self._digest
 
 
 @settings
