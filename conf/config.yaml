@@ -29,6 +29,7 @@ data:
   limit: null # on evaluated prompts
   train_limit: null
   sample_limit: ${scale.sample_limit}
+  proxy: null
 predictor:
   target: max
   reader: null # a model that reads the prompts in place of the one that generates

@@ -1,4 +1,5 @@
 _target_: lpp.perception.probe.Probe
+reader: ${data.proxy}
 depths: [0.47, 0.6, 0.73, 0.8]
 members: 6
 width: 128

@@ -30,6 +30,7 @@ class DataSpec:
     limit: Count | None = None  # on evaluated prompts
     train_limit: Count | None = None
     sample_limit: Count | None = None  # on each split, unless its lengths are already recorded
+    proxy: str | None = None  # for configs: who reads prompts when the lengths' model is too large
 
     @property
     def is_paper(self) -> bool:

@@ -31,7 +31,7 @@ class Ablation(Experiment):
         predictor, vanilla = config.predictor, Vanilla(batch_size=paper.batch_size)
         lpp = config.policy if isinstance(config.policy, LengthAware) else LengthAware()
         # predictor=oracle asks for a run that trains nothing and reads with no model.
-        probe = predictor if isinstance(predictor, (Oracle, type(self.probe))) else self.probe
+        probe = predictor if isinstance(predictor, Oracle) else self.probe
         headline = [
             Case("vanilla", vanilla),
             Case("paper", paper, predictor),

@@ -92,7 +92,7 @@ def _score(run: Run, settings: Predictor, queries: list[Query]) -> Row:
         "unusable": sum(not forecast.usable for forecast in forecasts) / len(queries),
     }
     covered = None
-    if all(forecast.cdf is not None for forecast in forecasts):
+    if all(forecast.longest_cdf is not None for forecast in forecasts):
         covered = coverage(forecasts, [query.lengths for query in queries], predictor.limit, LEVELS)
         row |= {f"coverage_{q}": covered[LEVELS.index(q / 100)] for q in (50, 80, 90)}
     return {

@@ -104,7 +104,7 @@ class Bench:
     def _measure(self, name: str, policy: Policy, settings: Predictor | None) -> Row:
         engine, simulated = self.run.engine, self.backend == "simulate"
         predictor = self._predictor(settings) if settings else None
-        lengths = None if self.backend == "live" else dict(enumerate(self._lengths(self.queries)))
+        lengths = None if self.backend == "live" else dict(enumerate(self.lengths(self.queries)))
         requests = self._requests()
         if not simulated:
             self._warm_up(predictor)
@@ -149,7 +149,7 @@ class Bench:
             for i, query in enumerate(self.queries)
         ]
 
-    def _lengths(self, queries: list[Query]) -> list[int]:
+    def lengths(self, queries: list[Query]) -> list[int]:
         temperature = self.run.config.temperature
         if len(queries[0].lengths) == 1:  # a finished output file
             return [query.lengths[0] for query in queries]
@@ -164,7 +164,7 @@ class Bench:
             if self.backend == "live":
                 fresh = queries if self._own_lengths else [Query(q.prompt) for q in queries]
                 queries = self.run.sampler.label(fresh)
-            predictor.reveal(queries, self._lengths(queries))
+            predictor.reveal(queries, self.lengths(queries))
         return predictor
 
     def _warm_up(self, predictor: Predictor | None) -> None:

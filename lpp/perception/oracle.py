@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from lpp.data.records import Prompt, Query
 from lpp.errors import UserError
 from lpp.perception.predictor import Predictor
@@ -30,4 +32,10 @@ class Oracle(Predictor):
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         if not hasattr(self, "_known"):
             raise UserError("the oracle knows only the recorded lengths of an experiment")
-        return [Forecast(min(self.limit, round(self._known[digest(p)]))) for p in prompts]
+        return [self._forecast(min(self.limit, round(self._known[digest(p)]))) for p in prompts]
+
+    def _forecast(self, length: int) -> Forecast:
+        if self.target != "exact":
+            return Forecast(length)
+        edges = np.array([length - 1, length], float)
+        return Forecast(length, edges, cdf=np.array([0.0, 1.0]))

@@ -13,7 +13,7 @@ Floats = NDArray[np.float64]
 GRID = np.concatenate([np.arange(0, 512, 16), np.geomspace(512, 2**24, 110)])
 
 DOUBT = 0.03  # the chance given to a forecast's being of no use, so that none is ever trusted fully
-CAUTION = 8  # how far urgency leans from the mean remainder towards the worst case
+CAUTION = 12  # how far urgency leans from the mean remainder towards the worst case
 
 
 class Outlook:
@@ -38,17 +38,19 @@ class Outlook:
         self._prior = np.concatenate([[1], (1 - hazard[:-1]).cumprod()]) + 1e-12
 
     def urgency(self, requests: Sequence[Request]) -> Floats:
-        """A soft maximum of the tokens that each has left: t log E[exp(remainder / t)].
+        """In tokens, t log(E[exp(remainder / t)] / E[remainder]): harm of delay over cost to run.
 
         A job ends with its last response, so a small chance of a long one matters. A quantile
-        would either ignore that chance or see nothing else.
+        would either ignore that chance or see nothing else. Dividing by the mean starts requests
+        that look short early too, which exposes those that are not.
         """
         survival, generated, limit = self._tabulate(requests)
         ends = GRID[1 : survival.shape[1] + 1]
         mass = -np.diff(survival, append=0) * (ends > generated)
-        scale = limit / CAUTION
-        weights = np.exp((np.minimum(ends, limit) - generated) / scale)
-        return scale[:, 0] * np.log((mass * weights).sum(1) / mass.sum(1))
+        mass /= mass.sum(1, keepdims=True)
+        left, scale = np.maximum(1, np.minimum(ends, limit) - generated), limit / CAUTION
+        weight, cost = (mass * np.exp(left / scale)).sum(1), (mass * left).sum(1)
+        return scale[:, 0] * np.log(weight / cost)
 
     def growth(self, requests: Sequence[Request], held: Sequence[int], steps: Floats) -> Floats:
         """For each request, the expected change in its KV tokens after each of `steps` more steps.

@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: ablation test install shipped
+
+ablation: install
+	$(BIN)/python bench_schedule.py +exp=ablation
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q
+
+# Remakes the lengths and predictors in lpp/data/bundled.
+shipped: install
+	$(BIN)/python train_predictor.py +exp=shipped
+
+install: .venv/.installed
+
+.venv/.installed: requirements.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements.txt -e .
+	touch $@

@@ -1,0 +1,13 @@
+# @package _global_
+experiment:
+  _target_: lpp.experiments.peers.comparison.Peers
+  repeats: 3
+  only: null # such as [llama_cpp]; lpp always runs
+  prompt_tokens: null
+  tried:
+    lpp: [{}]
+    continuous: [{ policy: continuous }]
+    generate: [{ batch_size: 16 }, { batch_size: 32 }]
+    transformers_continuous: [{ max_batch_tokens: 256, max_requests_per_batch: 16 }, { max_batch_tokens: 512, max_requests_per_batch: 32 }]
+    llama_cpp: [{ sequences: 32 }, { sequences: 64 }]
+    vllm: [{ max_num_seqs: 256 }, { max_num_seqs: 1024 }]

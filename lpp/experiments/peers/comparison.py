@@ -1,0 +1,159 @@
+"""Runs the peers in turn, and reports them side by side."""
+
+import json
+import logging
+import os
+import pkgutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, replace
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import lpp
+from lpp.data.records import text_of
+from lpp.errors import UserError
+from lpp.experiments.config import Experiment
+from lpp.experiments.peers.peer import Workload
+from lpp.experiments.run import Run
+from lpp.experiments.scheduling import Bench
+from lpp.reporting.tables import Column, Row, Table
+from lpp.scheduling import Vanilla
+from lpp.settings import Count, settings
+
+log = logging.getLogger(__name__)
+
+PEERS = {
+    "lpp": "ours.Ours",
+    "continuous": "ours.Ours",
+    "generate": "hugging_face.Generate",
+    "transformers_continuous": "hugging_face.ContinuousBatching",
+    "llama_cpp": "llama.LlamaCpp",
+    "vllm": "vllm.Vllm",
+}
+_COLUMNS = [
+    Column("name", "Engine"),
+    Column("samples_per_s", "Samples/s", ".2f"),
+    Column("spread", "Range", ".2f"),
+    Column("lpp_lead", "lpp's lead", ".2f"),
+    Column("share_of_limit", "Of the limit", ".0%"),
+    Column("peak_gib", "Peak GiB", ".1f"),
+    Column("agreement", "Same first token", ".0%"),
+    Column("attention", "Attention"),
+    Column("setting", "Best setting"),
+]
+
+Setting = dict[str, Any]
+
+
+@settings
+class Peers(Experiment):
+    tried: dict[str, list[Setting]]  # for each peer; it keeps its fastest
+    only: list[str] | None = None
+    repeats: Count = 3
+    prompt_tokens: Count | None = None  # lengthen each prompt to this, with the text of others
+
+    def __post_init__(self) -> None:
+        if unknown := {*self.tried, *(self.only or ())} - set(PEERS):
+            raise ValueError(f"no peer is called {unknown.pop()}; there are {', '.join(PEERS)}")
+
+    def run(self, run: Run) -> None:
+        workload, description = self._workload(run)
+        failures: dict[str, str] = {}
+        runs: dict[str, list[Row]] = {}
+        for name in dict.fromkeys(["lpp", *(self.only or self.tried)]):
+            trials = [_time(run, name, setting, workload, 0) for setting in self.tried[name]]
+            if finished := [trial for trial in trials if "seconds" in trial]:
+                runs[name] = [min(finished, key=lambda trial: trial["seconds"])]
+            else:
+                failures[name] = trials[0]["error"]
+        if "lpp" in failures:
+            raise UserError(f"lpp could not run: {failures['lpp']}")
+        for repeat in range(1, self.repeats):
+            for name, trials in runs.items():
+                trials.append(_time(run, name, trials[0]["setting"], workload, repeat))
+
+        rows = [_row(name, trials, runs["lpp"], workload) for name, trials in runs.items()]
+        note = " ".join(f"Could not run {name}: {why}." for name, why in failures.items())
+        title = f"Peers, median of {self.repeats} ({description})"
+        run.report(Table("peers", title, _COLUMNS, rows, note))
+
+    def _workload(self, run: Run) -> tuple[Workload, str]:
+        bench, tokenizer = Bench(run, "replay", Vanilla()), run.engine.tokenizer
+        prompts = [tokenizer.encode(query.prompt) for query in bench.queries]
+        if self.prompt_tokens:
+            texts = [tokenizer.encode_text(f"{text_of(q.prompt)}\n") for q in bench.queries]
+            for i, prompt in enumerate(prompts):
+                others = cycle(token for text in texts[i + 1 :] + texts[: i + 1] for token in text)
+                prompt[-5:-5] = islice(others, max(0, self.prompt_tokens - len(prompt)))
+        lengths = [min(length, run.config.max_tokens) for length in bench.lengths(bench.queries)]
+        run.engine.unload()  # if stage 1 had to load it
+        sizes = f"{sum(map(len, prompts)):,} tokens in and {sum(lengths):,} out"
+        return Workload(prompts, lengths, run.config.temperature), f"{bench.describe()}, {sizes}"
+
+
+def _time(run: Run, name: str, setting: Setting, workload: Workload, repeat: int) -> Row:
+    from lpp.engine.loading import pick_device, pick_dtype
+
+    path, config = f"lpp.experiments.peers.{PEERS[name]}", run.config
+    if not pkgutil.resolve_name(path).installed():
+        return {"error": "it is not installed"}
+    dtype = pick_dtype(config.model.dtype, pick_device(config.engine.device))
+    task = {
+        "peer": path,
+        "setting": setting,
+        "workload": asdict(workload),
+        "model": asdict(config.model) | {"dtype": str(dtype).removeprefix("torch.")},
+        "engine": asdict(replace(config.engine, cost=None)),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        task_file, result_file = Path(folder, "task.json"), Path(folder, "result.json")
+        task_file.write_text(json.dumps(task))
+        command = [
+            sys.executable,
+            "-m",
+            "lpp.experiments.peers.worker",
+            str(task_file),
+            str(result_file),
+        ]
+        search = os.pathsep.join([str(Path(lpp.__file__).parents[1]), *sys.path])
+        ended = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": search}
+        )
+        if not result_file.is_file():
+            error = (ended.stderr.strip() or f"exit status {ended.returncode}").splitlines()[-1]
+            log.warning("%s %s failed: %s", name, setting, error)
+            return {"error": error}
+        result = json.loads(result_file.read_text())
+    log.info(
+        "%s %s, run %d: %.2f samples/s",
+        name,
+        setting,
+        repeat + 1,
+        len(workload.prompts) / result["seconds"],
+    )
+    return result | {"setting": setting}
+
+
+def _row(name: str, trials: list[Row], ours: list[Row], workload: Workload) -> Row:
+    def times(runs: list[Row]) -> list[float]:
+        return [trial["seconds"] for trial in runs if "seconds" in trial]
+
+    first, count, seconds = trials[0], len(workload.prompts), median(times(trials))
+    limits = [trial["limit_s"] for trial in ours if "limit_s" in trial]
+    same = [a == b for a, b in zip(first["first_tokens"], ours[0]["first_tokens"], strict=True)]
+    return {
+        "name": name,
+        "backend": "replay",
+        "samples_per_s": count / seconds,
+        "spread": [count / max(times(trials)), count / min(times(trials))],
+        "lpp_lead": seconds / median(times(ours)),
+        "share_of_limit": min(limits) / seconds if limits else None,
+        "peak_gib": first["peak_bytes"] / 2**30,
+        "agreement": None if workload.temperature else fmean(same),
+        "attention": first.get("attention"),
+        "setting": ", ".join(f"{key}={value}" for key, value in first["setting"].items()),
+    }

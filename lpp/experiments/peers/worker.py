@@ -1,0 +1,43 @@
+"""Times one peer in a process of its own, so that none inherits another's threads or memory."""
+
+import json
+import os
+import pkgutil
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from lpp.engine import EngineSpec, ModelSpec
+from lpp.experiments.peers.peer import Workload
+
+
+def main(task_file: Path, result_file: Path) -> None:
+    task = json.loads(task_file.read_text())
+    workload = Workload(**task["workload"])
+    kind = pkgutil.resolve_name(task["peer"])
+    peer = kind(ModelSpec(**task["model"]), EngineSpec(**task["engine"]), task["setting"])
+    peer.load(workload)
+    peer.answer(workload.warm_up())
+    began = time.perf_counter()
+    responses = peer.answer(workload)
+    seconds = time.perf_counter() - began
+    if list(map(len, responses)) != workload.lengths:
+        raise RuntimeError("it did not generate the lengths that it was given")
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    if torch.cuda.is_available():
+        free, total = torch.cuda.mem_get_info()
+        peak = total - free  # every engine keeps what it has reserved
+    first = [response[0] for response in responses]
+    result = {"seconds": seconds, "peak_bytes": peak, "first_tokens": first, **peer.facts()}
+    result_file.write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
+    os._exit(0)  # a peer's background threads would keep the process alive
