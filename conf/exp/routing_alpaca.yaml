@@ -12,7 +12,7 @@ experiment:
   workload:
     _target_: lpp.experiments.routing_workloads.Prompts
     seconds: 120
-    # SmolLM2-135M and MiniLM against Mistral-7B. TF-IDF is priced as MiniLM.
-    reader_shares: { probe: 0.0186, bert: 0.0031, tfidf: 0.0031 }
+    # 26 of SmolLM2-360M's 32 layers, and MiniLM, against Mistral-7B. TF-IDF is priced as MiniLM.
+    reader_shares: { probe: 0.0406, bert: 0.0031, tfidf: 0.0031 }
   target_s: 8
   overload: 1.2

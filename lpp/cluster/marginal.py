@@ -30,6 +30,8 @@ class MarginalCost(Router):
     backlog: the weight of prefill that is still ahead, which holds up later arrivals too.
     knee: the predicted KV demand, as a share of the capacity, from which memory has a price.
     queueing, rent: the weights of its own wait for memory, and of the others' for what it holds.
+    cheap_s: a forecast that costs more than this is asked for only while memory is short. Until
+        requests queue, it saves less time than it takes.
     """
 
     uses_forecasts: ClassVar[bool] = True
@@ -42,6 +44,7 @@ class MarginalCost(Router):
     knee: NonNegative = 0.7
     queueing: NonNegative = 1.0
     rent: NonNegative = 2.0
+    cheap_s: NonNegative = 0.0005
 
     def start(self, replicas: int, kv_tokens: int, cost: CostModel) -> None:
         super().start(replicas, kv_tokens, cost)
@@ -50,7 +53,10 @@ class MarginalCost(Router):
         self._ids: list[int] = []
         self._column: dict[int, int] = {}
         self._books = np.zeros((4, 256))  # replica, prompt size, predicted length, first step
-        self._mean_length = _FIRST_LENGTH
+        self._mean_length, self._demand = _FIRST_LENGTH, 0.0
+
+    def wants_forecast(self, price_s: float) -> bool:
+        return price_s <= self.cheap_s or self._demand >= 1
 
     def choose(self, flight: Flight, cached: list[int]) -> int:
         size, length = flight.request.prompt_len, self._length(flight)
@@ -64,7 +70,8 @@ class MarginalCost(Router):
         left = np.maximum(lengths - generated, self.outlive * generated)
         others, ahead = np.array(self.outstanding), np.array(self.unfilled)
         demand = (self.tree.pinned + total(generated + left / 2)) / self.kv_tokens
-        prefill, held = self._added(flight, demand.sum() / len(self.alive))
+        self._demand = float(demand.sum()) / len(self.alive)
+        prefill, held = self._added(flight, self._demand)
 
         added = self.backlog * ahead + prefill * (1 + others)
         keys = sizes + generated

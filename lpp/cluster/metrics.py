@@ -37,7 +37,7 @@ def measure(outcomes: Sequence[Outcome], replicas: int) -> dict[str, float]:
         "cache_hit_ratio": max(0, 1 - sum(outcome.prefilled for outcome in done) / size.sum()),
         "imbalance": tokens.max() / tokens.mean(),
         "preempted_ratio": fmean(outcome.preempted for outcome in done),
-        "predict_s": fmean(outcome.arrival.predict_s for outcome in done),
+        "predict_s": fmean(outcome.predict_s for outcome in done),
         "host_decision_s": fmean(decisions),
     }
     return {key: float(value) for key, value in figures.items()}

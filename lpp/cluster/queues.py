@@ -74,7 +74,7 @@ class ShortestFirst(Continuous):
     uses_forecasts: ClassVar[bool] = True
 
     patience: NonNegative = 300.0
-    deadline: Annotated[float, Field(ge=1)] = 1.25
+    deadline: Annotated[float, Field(ge=1)] = 1.5
 
     def start(self, pool: BlockPool, limits: Limits) -> None:
         super().start(pool, limits)

@@ -55,6 +55,10 @@ class Router(ABC):
     def choose(self, flight: Flight, cached: list[int]) -> int:
         """One of `alive`, given how much of the prompt each replica has cached."""
 
+    def wants_forecast(self, price_s: float) -> bool:
+        """Whether the next request's forecast is worth this much of a replica's time."""
+        return True
+
     def on_sent(self, flight: Flight) -> None:  # noqa: B027
         """`flight` has been given its replica."""
 

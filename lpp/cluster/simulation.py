@@ -29,6 +29,7 @@ class Outcome:
     finished: float = nan
     prefilled: int = 0  # prompt tokens computed before its first token; the rest were cached
     preempted: bool = False
+    predict_s: float = 0.0  # charged for its forecast, if the router asked for one
     decision_s: float = 0.0  # on the host's clock, which the simulated one never follows
 
 
@@ -66,11 +67,13 @@ class Cluster:
             reports = [report for replica in replicas for report in replica.advance(now)]
             for report in sorted(reports, key=attrgetter("time")):
                 router.observe(report)
-            request = Request(id, arrival.tokens(), arrival.limit, forecast=arrival.forecast)
+            request = Request(id, arrival.tokens(), arrival.limit)
+            if router.wants_forecast(arrival.predict_s):
+                request.forecast, outcomes[id].predict_s = arrival.forecast, arrival.predict_s
             began = time.perf_counter()
             chosen = outcomes[id].replica = router.route(request, now)
             outcomes[id].decision_s = time.perf_counter() - began
-            replicas[chosen].take(request, now, arrival.predict_s)
+            replicas[chosen].take(request, now, outcomes[id].predict_s)
         for replica in replicas:
             replica.advance(inf)
         return outcomes
