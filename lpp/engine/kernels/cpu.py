@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from lpp.engine.batch import Batch
 from lpp.engine.kernels.plain import Kernels, LayerCache
-from lpp.engine.kernels.simd import LANES, exp, load, splat, store, total
+from lpp.engine.kernels.simd import LANES, aligned_empty, exp, load, splat, store, total
 from lpp.settings import cache_dir
 
 # Numba reads this as each function is declared, and would otherwise write into the package.
 numba.config.CACHE_DIR = numba.config.CACHE_DIR or str(cache_dir() / "kernels")
 
+from lpp.engine.kernels import cpu_matmul  # noqa: E402
 from lpp.engine.kernels.cpu_attention import attend  # noqa: E402
 
 Array = NDArray[Any]
@@ -76,6 +77,20 @@ class PackedLinear(nn.Module):
         return self._product(x, self.packed, self.bias, "none", [], "")
 
 
+class StreamedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.packed, self.width = cpu_matmul.pack(_array(weight.contiguous())), len(weight)
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = _array(x.contiguous())
+        out = np.empty((*inputs.shape[:-1], self.width), np.int16)
+        cpu_matmul.matmul(inputs.ravel(), self.packed, out.reshape(-1, self.width))
+        result = torch.from_numpy(out).view(torch.bfloat16)
+        return result if self.bias is None else result.add_(self.bias)
+
+
 @dataclass
 class _CpuCache(LayerCache):
     arrays: tuple[Array, Array]
@@ -97,10 +112,7 @@ class CpuKernels(Kernels):
         size = like.shape[-1]
         if size % LANES or like.dtype not in (torch.float32, torch.bfloat16):
             raise NotImplementedError(f"no CPU kernel for heads of {size} in {like.dtype}")
-        # NumPy asks for huge pages, and the system commits them only when they are used.
-        memory = np.empty(2 * blocks * heads * size * LANES + 64, _array(like).dtype)
-        aligned = memory[-memory.ctypes.data % 64 // memory.itemsize :][: len(memory) - 64]
-        keys, values = aligned.reshape(2, blocks, heads, -1)
+        keys, values = aligned_empty((2, blocks, heads, size * LANES), _array(like).dtype)
         arrays = (
             keys.reshape(blocks, heads, size, LANES),
             values.reshape(blocks, heads, LANES, size),
@@ -109,6 +121,9 @@ class CpuKernels(Kernels):
         return _CpuCache(k.permute(0, 3, 1, 2), v.transpose(1, 2), arrays)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        whole_panels = not (weight.shape[0] % cpu_matmul.PANEL or weight.shape[1] % 2)
+        if weight.dtype == torch.bfloat16 and whole_panels and cpu_matmul.supported():
+            return StreamedLinear(weight, bias)
         if not torch.backends.mkldnn.is_available():
             return super().linear(weight, bias)
         return PackedLinear(weight, bias)

@@ -4,19 +4,31 @@
 It is plain LLVM IR, so it compiles for any CPU. An int16 array is taken to hold bfloat16.
 """
 
+import math
 import operator
 
+import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+_HUGE_PAGE = 2 << 20
 
 _I32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(_I32, LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(_I32, LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """On huge pages where the system offers them, which it commits only as they are used."""
+    size = math.prod(shape) * dtype.itemsize
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE // 4 else 64
+    memory = np.empty(size + 2 * slack, np.uint8)  # NumPy asks for huge pages from 4 MiB on
+    start = -memory.ctypes.data % slack
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 class Vector(types.Type):
@@ -30,14 +42,14 @@ vector = Vector()
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager, numba_type) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, FLOATS)
 
 
 def _ints(value: int) -> ir.Constant:
-    return ir.Constant(_INTS, [value] * LANES)
+    return ir.Constant(INTS, [value] * LANES)
 
 
-def _call(builder, name: str, result: ir.Type, *args):
+def emit_call(builder, name: str, result: ir.Type, *args):
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
@@ -47,12 +59,31 @@ def _address(context, builder, signature, args, kind: ir.Type):
     return builder.bitcast(builder.gep(data, [args[1]]), kind.as_pointer())
 
 
+def emit_splat(builder, value):
+    empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+    one = builder.insert_element(empty, value, _I32(0))
+    return builder.shuffle_vector(one, one, _ints(0))
+
+
+def emit_prefetch(builder, address) -> None:
+    """Into the L2 cache."""
+    byte = builder.bitcast(address, ir.IntType(8).as_pointer())
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), byte, _I32(0), _I32(2), _I32(1))
+
+
+def emit_store_bfloat16(builder, address, floats) -> None:
+    bits = builder.bitcast(floats, INTS)
+    odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))  # a tie rounds to even
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, _ints(0x7FFF))), _ints(16))
+    builder.store(
+        builder.trunc(rounded, _HALVES), builder.bitcast(address, _HALVES.as_pointer()), align=2
+    )
+
+
 def _broadcast(context, builder, value, numba_type):
     if numba_type == vector:
         return value
-    scalar = context.cast(builder, value, numba_type, types.float32)
-    one = builder.insert_element(ir.Constant(_FLOATS, ir.Undefined), scalar, _I32(0))
-    return builder.shuffle_vector(one, one, _ints(0))
+    return emit_splat(builder, context.cast(builder, value, numba_type, types.float32))
 
 
 @intrinsic
@@ -61,9 +92,9 @@ def load(typing, array, at):
 
     def emit(context, builder, signature, args):
         if array.dtype == types.float32:
-            return builder.load(_address(context, builder, signature, args, _FLOATS), align=4)
+            return builder.load(_address(context, builder, signature, args, FLOATS), align=4)
         halves = builder.load(_address(context, builder, signature, args, _HALVES), align=2)
-        return builder.bitcast(builder.shl(builder.zext(halves, _INTS), _ints(16)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(halves, INTS), _ints(16)), FLOATS)
 
     return vector(array, types.intp), emit
 
@@ -71,14 +102,11 @@ def load(typing, array, at):
 @intrinsic
 def store(typing, array, at, value):
     def emit(context, builder, signature, args):
+        target = _address(context, builder, signature, args, FLOATS)
         if array.dtype == types.float32:
-            builder.store(args[2], _address(context, builder, signature, args, _FLOATS), align=4)
-            return
-        bits = builder.bitcast(args[2], _INTS)
-        odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))  # a tie rounds to even
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, _ints(0x7FFF))), _ints(16))
-        target = _address(context, builder, signature, args, _HALVES)
-        builder.store(builder.trunc(rounded, _HALVES), target, align=2)
+            builder.store(args[2], target, align=4)
+        else:
+            emit_store_bfloat16(builder, target, args[2])
 
     return types.void(array, types.intp, vector), emit
 
@@ -97,8 +125,7 @@ def scalar(typing, array, at):
 @intrinsic
 def prefetch(typing, array, at):
     def emit(context, builder, signature, args):
-        address = _address(context, builder, signature, args, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+        emit_prefetch(builder, _address(context, builder, signature, args, FLOATS))
 
     return types.void(array, types.intp), emit
 
@@ -114,7 +141,7 @@ def splat(typing, value):
 def total(typing, value):
     def emit(context, builder, signature, args):
         zero = ir.FloatType()(0)
-        call = _call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, args[0])
+        call = emit_call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), zero, args[0])
         call.fastmath.add("reassoc")
         return call
 
@@ -124,7 +151,7 @@ def total(typing, value):
 @intrinsic
 def largest(typing, value):
     def emit(context, builder, signature, args):
-        call = _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), args[0])
+        call = emit_call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), args[0])
         call.fastmath.add("nnan")
         return call
 
@@ -136,9 +163,9 @@ def _nearest_power(typing, value):
     """For x: x - n and 2 ** n, where n is the nearest integer, from -127 (giving 0) to 127."""
 
     def emit(context, builder, signature, args):
-        whole = _call(builder, "llvm.rint.v16f32", _FLOATS, args[0])
-        bits = builder.shl(builder.add(builder.fptosi(whole, _INTS), _ints(127)), _ints(23))
-        parts = builder.fsub(args[0], whole), builder.bitcast(bits, _FLOATS)
+        whole = emit_call(builder, "llvm.rint.v16f32", FLOATS, args[0])
+        bits = builder.shl(builder.add(builder.fptosi(whole, INTS), _ints(127)), _ints(23))
+        parts = builder.fsub(args[0], whole), builder.bitcast(bits, FLOATS)
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.UniTuple(vector, 2)(vector), emit
