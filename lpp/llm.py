@@ -1,12 +1,14 @@
 """The Python API."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from lpp.cluster.replicas import Replicas
 from lpp.data.records import Prompt
-from lpp.engine import CostModel, Engine, EngineSpec, ModelSpec, make_request
+from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_request
 from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
@@ -33,6 +35,7 @@ class LLM:
 
     model: a hub id or a folder.
     predictor: a folder saved by `train_predictor.py`, for the policy to schedule on.
+    replicas: with more than one, each is a Ray actor with its own GPU or share of the cores.
     backend: `replay` and `simulate` end responses at the `lengths` given to `generate`, and
         `simulate` needs a `cost` model instead of weights.
     """
@@ -50,11 +53,16 @@ class LLM:
         max_rows: int | None = None,
         policy: Policy | None = None,
         predictor: str | Path | None = None,
+        replicas: int = 1,
         backend: BackendName = "live",
         cost: CostModel | None = None,
     ) -> None:
         if backend not in ("live", "replay", "simulate"):
             raise UserError(f"backend must be live, replay or simulate, not {backend!r}")
+        if not isinstance(replicas, int) or replicas < 1:
+            raise UserError(f"replicas must be a whole number above 0, not {replicas!r}")
+        if replicas > 1 and backend == "simulate":
+            raise UserError("replicas are real; bench_schedule.py +exp=routing simulates a cluster")
         spec = ModelSpec(
             name=str(model),
             dtype=dtype,
@@ -65,9 +73,14 @@ class LLM:
         limits = EngineSpec(device=device, kv_tokens=kv_tokens, max_rows=max_rows, cost=cost)
         self.engine = Engine(spec, limits)
         self.backend = backend
-        self.predictor = load_predictor(predictor, self.engine) if predictor else None
+        # Replicas are placed on forecasts, so those are made here, beforehand.
+        reader = self.engine if replicas == 1 else Engine(spec, limits.for_helper())
+        self.predictor = load_predictor(predictor, reader) if predictor else None
+        if self.predictor:
+            self.predictor.warm_up()  # before the KV cache takes the rest of the GPU
+        self.server = self.engine if replicas == 1 else Replicas(spec, limits, replicas)
         # A padded batch cannot take in new rows, so the plain path does best with static ones.
-        paged = backend == "simulate" or self.engine.runner.paged
+        paged = backend == "simulate" or self.server.paged
         self.policy = policy or (LengthAware() if paged else Vanilla())
 
     def generate(
@@ -106,33 +119,24 @@ class LLM:
         Indices must differ; with the seed they fix the random draws. No more than `window`
         unanswered items are scheduled at a time.
         """
-        job = self.engine.job(self.policy, self.backend, lengths)
-        pairs = ((item[1], self._request(*item, template_args)) for item in items)
+        job = self.server.job(self.policy, self.backend, lengths)
+        encode: Callable[[Prompt], list[int]] = approximate_tokens
+        if self.backend != "simulate":
+            encode = partial(self.engine.tokenizer.encode, template_args=template_args)
+        pairs = (
+            (prompt, encoded_request(i, prompt, encode, params)) for i, prompt, params in items
+        )
         if self.predictor and self.policy.uses_forecasts:
-            requests = self.predictor.forecasting(job, self.engine, pairs)
+            requests = self.predictor.forecasting(cast(Job, job), self.engine, pairs)
         else:
             requests = (request for _, request in pairs)
         return map(self._output, job.run(requests, window))
-
-    def _request(
-        self,
-        index: int,
-        prompt: Prompt,
-        params: SamplingParams,
-        template_args: Mapping[str, Any] | None,
-    ) -> Request:
-        if self.backend == "simulate":
-            return make_request(index, approximate_tokens(prompt), params)
-        try:
-            return make_request(index, self.engine.tokenizer.encode(prompt, template_args), params)
-        except UserError as error:
-            return Request(index, [], 0, params, error=str(error))
 
     def _output(self, request: Request) -> Output:
         assert request.finish_reason
         tokens, text = request.response, ""
         if self.backend != "simulate" and tokens:
-            ended = tokens[-1] in self.engine.eos and not request.params.ignore_eos
+            ended = tokens[-1] in self.server.eos and not request.params.ignore_eos
             text = self.engine.tokenizer.decode(tokens[:-1] if ended else tokens)
         text = text[: min((text.index(s) for s in request.params.stop if s in text), default=None)]
         return Output(

@@ -195,6 +195,24 @@ def test_a_calibrated_profile_can_be_simulated_with(small, tmp_path):
     assert authors["key_s"] == composed("cost=authors_vicuna_7b").engine.cost.key_s
 
 
+def test_peers_do_the_same_work_and_missing_ones_are_named(small, tmp_path, capsys):
+    peers = "[generate,transformers_continuous,vllm]"
+    one_setting = [
+        "experiment.cpu.generate=[{batch_size:3}]",
+        "experiment.cpu.transformers_continuous=[{num_blocks:16}]",
+    ]
+    options = [
+        "+exp=peers",
+        f"experiment.only={peers}",
+        "experiment.repeats=1",
+        "engine.device=cpu",
+    ]
+    rows = run("bench_schedule", tmp_path, *small, *options, *one_setting)
+    for name in ("lpp", "generate", "transformers_continuous"):
+        assert rows[name]["agreement"] == 1
+    assert "vllm" in rows or "Could not run vllm: it is not installed" in capsys.readouterr().out
+
+
 def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
     for kind in (Lora, Probe):

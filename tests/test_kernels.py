@@ -104,6 +104,20 @@ def test_element_wise_kernels(fast):
     close(qkv, expected)
 
 
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (578, 32), (72, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_packed_weights(inputs, outputs, dtype):
+    torch.manual_seed(0)
+    weight, bias = (
+        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype),
+        torch.randn(outputs).to(dtype),
+    )
+    linear = CpuKernels().linear(weight, bias)
+    for rows in (*range(1, 18), 193, 400):
+        x = torch.randn(rows, inputs).to(dtype)
+        close(linear(x), F.linear(x.float(), weight.float(), bias.float()))
+
+
 @torch.inference_mode()
 def test_the_padded_batch_of_a_cuda_graph_gives_the_same_logits(tiny_llama):
     path, pool = engine_for(tiny_llama, device="cpu").runner.path, BlockPool(4096)

@@ -85,8 +85,10 @@ def test_control_tokens_in_a_prompt_stay_text(llm, text):
 
 
 def test_bad_prompts_are_error_outputs_and_the_rest_are_answered(llm):
-    outputs = llm.generate(["hi", [5] * 1500, " ", [999], [{"content": "no role"}], "hi"], SHORT)
-    assert [o.finish_reason == "error" for o in outputs] == [False, True, True, True, True, False]
+    outputs = llm.generate(
+        ["hi", [5] * 1500, " ", [999], [{"content": "no role"}], None, "hi"], SHORT
+    )
+    assert [o.finish_reason == "error" for o in outputs] == [False, *[True] * 5, False]
     assert "1500" in outputs[1].error and "1024" in outputs[1].error
 
 

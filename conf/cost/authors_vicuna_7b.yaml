@@ -6,3 +6,4 @@ sample_s: 0.0
 key_s: 7.754e-06
 pair_s: 0.0
 kv_tokens: 110000
+parameters: 6476005376

@@ -4,10 +4,22 @@ experiment:
   repeats: 3
   only: null # such as [llama_cpp]; lpp always runs
   prompt_tokens: null
-  tried:
+  cpu:
     lpp: [{}]
     continuous: [{ policy: continuous }]
     generate: [{ batch_size: 16 }, { batch_size: 32 }]
-    transformers_continuous: [{ max_batch_tokens: 256, max_requests_per_batch: 16 }, { max_batch_tokens: 512, max_requests_per_batch: 32 }]
+    transformers_continuous:
+      - { max_batch_tokens: 256, max_requests_per_batch: 16 }
+      - { max_batch_tokens: 512, max_requests_per_batch: 32 }
     llama_cpp: [{ sequences: 32 }, { sequences: 64 }]
+    vllm: [{}]
+  cuda:
+    lpp: [{}]
+    continuous: [{ policy: continuous }]
+    generate: [{ batch_size: 16 }, { batch_size: 64 }, { batch_size: 128 }]
+    transformers_continuous:
+      - {}
+      - { max_batch_tokens: 1024, max_requests_per_batch: 128 }
+      - { max_batch_tokens: 8192, max_requests_per_batch: 512 }
+    llama_cpp: [{ sequences: 64 }, { sequences: 128 }]
     vllm: [{ max_num_seqs: 256 }, { max_num_seqs: 1024 }]

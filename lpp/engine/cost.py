@@ -62,6 +62,7 @@ class CostModel:
     key_s: NonNegative = 0.0
     pair_s: NonNegative = 0.0
     kv_tokens: Count
+    parameters: Count | None = None  # in the model's layers, to price other models' passes by
 
     def seconds(self, work: Work) -> float:
         return (

@@ -35,6 +35,10 @@ class Engine:
         """Every token that ends a response."""
         return self.runner.eos | self.tokenizer.eos
 
+    @property
+    def paged(self) -> bool:
+        return self.runner.paged
+
     def unload(self) -> None:
         """Free the model's memory, as before training. It loads again when it is next used."""
         if runner := self.__dict__.pop("runner", None):

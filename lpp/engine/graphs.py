@@ -9,7 +9,7 @@ from torch import Tensor
 from lpp.engine.batch import Batch, index_arrays
 from lpp.engine.kernels.plain import Kernels
 from lpp.engine.paged import PagedModel
-from lpp.scheduling import Step
+from lpp.scheduling import Request, Step
 from lpp.scheduling.blocks import BLOCK_SIZE
 
 MAX_ROWS = 1024
@@ -47,7 +47,7 @@ class DecodeInputs:
 
 
 class GraphedModel(PagedModel):
-    """Captures a graph for each padded batch size when it first comes up."""
+    """Holds a graph for each padded batch size."""
 
     def __init__(self, model: Any, kernels: Kernels, kv_tokens: int) -> None:
         super().__init__(model, kernels, kv_tokens)
@@ -59,6 +59,13 @@ class GraphedModel(PagedModel):
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._memory = torch.cuda.graph_pool_handle()
 
+    @torch.inference_mode()
+    def prepare(self, rows: int) -> None:
+        idle = Request(0, [0], 1, blocks=[self.cache.scratch])
+        # The largest first, so that the others fit in the memory that it took.
+        for size in sorted({_padded(n) for n in range(1, min(rows, MAX_ROWS) + 1)}, reverse=True):
+            self._replay(Step([idle], [1]), size)
+
     def __call__(self, step: Step) -> Tensor:
         real = len(step.requests)
         if (
@@ -68,7 +75,9 @@ class GraphedModel(PagedModel):
             or sum(len(request.blocks) for request in step.requests) > MAX_BLOCKS
         ):
             return super().__call__(step)
-        rows = 1 << (real - 1).bit_length() if real <= 32 else -(-real // 32) * 32
+        return self._replay(step, _padded(real))[:real]
+
+    def _replay(self, step: Step, rows: int) -> Tensor:
         batch = self._inputs.fill(step, rows, self.cache.scratch)
         if rows not in self._graphs:
             self.forward(batch)  # compiles the kernels and allocates the cache, outside the graph
@@ -78,4 +87,8 @@ class GraphedModel(PagedModel):
             self._graphs[rows] = graph, logits
         graph, logits = self._graphs[rows]
         graph.replay()
-        return logits[:real]
+        return logits
+
+
+def _padded(rows: int) -> int:
+    return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32

@@ -22,13 +22,17 @@ def fetching(name: str) -> Iterator[None]:
         ) from error
 
 
+def folder_version(folder: Path) -> str:
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+
+
 def revision(model: ModelSpec) -> str | None:
     """Something that changes whenever the weights behind the model's name do."""
     if model.random_config:
         return None
     if model.is_folder:
-        files = sorted(path for path in Path(model.name).iterdir() if path.is_file())
-        return digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+        return folder_version(Path(model.name))
     from huggingface_hub import hf_hub_download
 
     with fetching(model.name):

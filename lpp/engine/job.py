@@ -2,10 +2,11 @@
 
 import logging
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from lpp.data.records import Prompt
 from lpp.engine.backends import Backend
 from lpp.engine.cost import Work
 from lpp.engine.loop import Loop
@@ -22,6 +23,20 @@ def make_request(id: int, tokens: list[int], params: SamplingParams, key: object
     seed = secrets.randbits(64) if params.seed is None else params.seed
     stream = int(digest(seed, id if key is None else key)[:16], 16)
     return Request(id, list(tokens), params.max_tokens, params, stream)
+
+
+def encoded_request(
+    id: int,
+    prompt: Prompt,
+    encode: Callable[[Prompt], list[int]],
+    params: SamplingParams,
+    key: object = None,
+) -> Request:
+    """Like `make_request`; a prompt that cannot be encoded gives a request in error."""
+    try:
+        return make_request(id, encode(prompt), params, key)
+    except UserError as error:
+        return Request(id, [], 0, params, error=str(error))
 
 
 @dataclass

@@ -84,6 +84,9 @@ class PagedModel:
     def resize(self, kv_tokens: int) -> None:
         self.cache = KVCache(self.cache.kernels, kv_tokens)
 
+    def prepare(self, rows: int) -> None:
+        """Do now what would otherwise stall the first steps of up to `rows` rows."""
+
     def __call__(self, step: Step) -> Tensor:
         """Logits for the step's sampled requests."""
         batch = Batch.of(step, self._tile, self.device)

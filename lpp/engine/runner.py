@@ -3,11 +3,12 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
-import psutil
 import torch
 
+from lpp.engine.budget import UNPAGED, plan
 from lpp.engine.job import Memory
 from lpp.engine.loading import load_model, pick_device
 from lpp.engine.padded import PaddedModel
@@ -15,10 +16,8 @@ from lpp.engine.paged import PagedModel
 from lpp.engine.paths import choose_path
 from lpp.engine.sampler import sample
 from lpp.engine.spec import EngineSpec, ModelSpec
-from lpp.scheduling import Limits, Step
-
-_UNPAGED_KV_TOKENS = 1 << 17
-_ASIDE_KV_TOKENS = 8192
+from lpp.engine.states import decoder_layers
+from lpp.scheduling import Step
 
 
 class Runner:
@@ -32,13 +31,22 @@ class Runner:
         eos = self.model.generation_config.eos_token_id
         self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}  # type: ignore[arg-type]
 
+        budget = UNPAGED
         if isinstance(self.path, PagedModel):
-            self.limits = Limits(512, 8192) if self.device.type == "cuda" else Limits(256, 1024)
-            self.memory = Memory(spec.kv_tokens or self._kv_bytes() // self.path.cache.token_bytes)
-            self.path.resize(self.memory.tokens)
-        else:
-            self.limits = Limits(32, _UNPAGED_KV_TOKENS)
-            self.memory = Memory(spec.kv_tokens or _UNPAGED_KV_TOKENS)
+            budget = plan(self.model, self.path.cache.token_bytes)
+            with self._on_device():
+                self.path.resize(spec.kv_tokens or budget.kv_tokens)
+                self.path.prepare(spec.max_rows or budget.limits.rows)
+        self.limits, self._aside_tokens = budget.limits, budget.aside_tokens
+        self.memory = Memory(spec.kv_tokens or budget.kv_tokens)
+
+    @cached_property
+    def parameters(self) -> int:
+        """Those that every token goes through: all but the embeddings and the output head."""
+        with torch.device("meta"):  # the loaded ones may be packed or quantized
+            return sum(
+                p.numel() for p in decoder_layers(type(self.model)(self.model.config)).parameters()
+            )
 
     @property
     def paged(self) -> bool:
@@ -61,9 +69,9 @@ class Runner:
         Predictors work here, so that their hooks are called and a suspended job keeps its KV.
         """
         main = self.path, self.memory
-        self.memory = Memory(_ASIDE_KV_TOKENS)
+        self.memory = Memory(self._aside_tokens)
         if isinstance(self.path, PagedModel):
-            self.path = PagedModel(self.model, self.path.cache.kernels, _ASIDE_KV_TOKENS)
+            self.path = PagedModel(self.model, self.path.cache.kernels, self._aside_tokens)
         elif isinstance(self.path, PaddedModel):
             self.path = PaddedModel(self.model)
         try:
@@ -79,14 +87,6 @@ class Runner:
     def _on_device(self) -> Any:
         """Triton and CUDA graphs work on the current device, whichever the tensors are on."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-
-    def _kv_bytes(self) -> int:
-        if self.device.type == "cpu":
-            return psutil.virtual_memory().available // 2
-        gc.collect()
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(self.device)
-        return int(0.85 * free)  # the rest is for activations, logits and graphs
 
 
 def _context(config: Any) -> int | None:

@@ -21,6 +21,10 @@ class ModelSpec:
     random_config: dict[str, Any] | None = None  # a transformers config to fill with random weights
     trust_remote_code: bool = False
 
+    def __post_init__(self) -> None:
+        if self.random_config and self.quantization:
+            raise ValueError("random weights cannot be quantized")
+
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_dir()

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from jinja2 import TemplateError
 
-from lpp.data.records import Messages, Prompt, text_of
+from lpp.data.records import Messages, Prompt, text_of, token_ids
 from lpp.engine.hub import fetching
 from lpp.engine.spec import ModelSpec
 from lpp.errors import UserError
@@ -44,15 +44,11 @@ class Tokenizer:
 
     def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
         """Token ids for `prompt`; none if it is empty."""
-        if not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], dict)):
-            return cast(list[int], prompt)
+        if (ids := token_ids(prompt)) is not None:
+            return ids
         chat = cast(
             Messages, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
-        if not all(
-            isinstance(m, dict) and isinstance(m.get("content"), str) and "role" in m for m in chat
-        ):
-            raise UserError("each chat message needs a role and text as its content")
         if not text_of(chat).strip():
             return []
         if self.hf.chat_template:
@@ -112,7 +108,7 @@ def approximate_tokens(prompt: Prompt) -> list[int]:
 
     Each word or sign is a token, inside a template of a typical size: 24 tokens before, 5 after.
     """
-    if not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], dict)):
-        return cast(list[int], prompt)
+    if (ids := token_ids(prompt)) is not None:
+        return ids
     pieces = re.findall(r"[^\W\d]{1,10}|[^ ]", text_of(cast(str | Messages, prompt)))
     return [*range(24), *(zlib.crc32(piece.encode()) for piece in pieces), *range(5)]

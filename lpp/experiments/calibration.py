@@ -23,6 +23,7 @@ Timings = list[tuple[Work, float]]
 # Samples/s at each batch size when always generating 512 tokens, read off the paper's figure.
 AUTHORS = {1: 0.06, 2: 0.12, 4: 0.24, 8: 0.30, 16: 0.50, 32: 0.57, 64: 0.62}
 _AUTHORS_PROMPT = 60
+_VICUNA_PARAMETERS = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008)
 # The figure cannot tell a token's cost from its context's. This is the price at which a batch's
 # prompts take the "1 to 4 tokens' time" that the paper gives for them.
 _AUTHORS_TOKEN_S = 1e-4
@@ -69,7 +70,8 @@ def _fit_here(run: Run) -> tuple[CostModel, Timings]:
     device = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
     dtype = str(run.engine.runner.model.dtype).removeprefix("torch.")
     origin = f"{run.config.model.name.rpartition('/')[2]} in {dtype} on {device}"
-    return CostModel.fit(timings, origin, run.engine.runner.memory.tokens), timings
+    cost = CostModel.fit(timings, origin, run.engine.runner.memory.tokens)
+    return replace(cost, parameters=run.engine.runner.parameters), timings
 
 
 def _fit_authors() -> tuple[CostModel, Timings]:
@@ -80,4 +82,4 @@ def _fit_authors() -> tuple[CostModel, Timings]:
     rest = [(replace(w, tokens=0), s - w.tokens * _AUTHORS_TOKEN_S) for w, s in timings]
     # The KV budget is what an 80 GB GPU has left beside the weights, at 512 KiB a token.
     cost = CostModel.fit(rest, "Vicuna-7B on the paper's machine", kv_tokens=110_000)
-    return replace(cost, token_s=_AUTHORS_TOKEN_S), timings
+    return replace(cost, token_s=_AUTHORS_TOKEN_S, parameters=_VICUNA_PARAMETERS), timings

@@ -3,16 +3,18 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from lpp.cluster.replicas import Replicas
 from lpp.data.datasets import BUNDLED
-from lpp.data.records import TEMPERATURES, Messages, Query
-from lpp.engine import Engine, make_request
+from lpp.data.records import TEMPERATURES, Messages, Prompt, Query
+from lpp.engine import Engine, encoded_request
 from lpp.engine.hub import revision
 from lpp.errors import UserError
 from lpp.experiments.store import Store
@@ -31,6 +33,7 @@ class Sampler:
     max_tokens: int
     seed: int
     use_shipped: bool = True
+    replicas: int = 1
 
     def label(self, queries: Sequence[Query]) -> list[Query]:
         """`queries` with their lengths. One that the model cannot answer is left out."""
@@ -39,7 +42,9 @@ class Sampler:
         if missing := {key: prompt for key, prompt in prompts.items() if key not in known}:
             known |= self._cached_or_sampled(missing)
         labelled = (
-            q if q.lengths else Query(q.prompt, tuple(known.get(digest(q.prompt), ())))
+            self._clipped(q)
+            if q.lengths
+            else Query(q.prompt, tuple(known.get(digest(q.prompt), ())))
             for q in queries
         )
         if not (answered := [query for query in labelled if query.lengths]):
@@ -47,16 +52,23 @@ class Sampler:
         return answered
 
     def request(
-        self, id: int, prompt: str | Messages, tokens: list[int], temperature: float
+        self, id: int, prompt: Prompt, encode: Callable[[Prompt], list[int]], temperature: float
     ) -> Request:
         """Its draws follow the prompt, so that stage 3 meets the responses recorded here."""
         params = SamplingParams(max_tokens=self.max_tokens, temperature=temperature, seed=self.seed)
-        return make_request(id, tokens, params, key=(prompt, temperature))
+        return encoded_request(id, prompt, encode, params, key=(prompt, temperature))
 
     def ship(self, queries: Sequence[Query], path: Path = SHIPPED) -> None:
         lengths = {digest(query.prompt): query.lengths for query in self.label(queries)}
         text = json.dumps({"settings": self._settings(), "lengths": lengths})
         path.write_text(text.replace("], ", "],\n") + "\n")
+
+    def _clipped(self, query: Query) -> Query:
+        """Lengths recorded under a higher limit, as they would be under this one."""
+        # The paper scores a few that pass its limit by 1 or 2, from being tokenized again.
+        if max(query.lengths) <= self.max_tokens + 2:
+            return query
+        return Query(query.prompt, tuple(min(n, self.max_tokens) for n in query.lengths))
 
     def _settings(self) -> dict[str, Any]:
         """What decides the lengths' distribution; the device and the dtype only round."""
@@ -90,16 +102,27 @@ class Sampler:
         return known
 
     def _sample(self, prompts: list[str | Messages]) -> Iterator[tuple[int, list[int]]]:
+        if self.replicas == 1:
+            yield from self._sample_on(self.engine, prompts)
+            return
+        self.engine.unload()  # the replicas need its device now, and stage 2 needs it back
+        with closing(Replicas(self.engine.model, self.engine.spec, self.replicas)) as replicas:
+            yield from self._sample_on(replicas, prompts)
+
+    def _sample_on(
+        self, server: Engine | Replicas, prompts: list[str | Messages]
+    ) -> Iterator[tuple[int, list[int]]]:
         count = len(TEMPERATURES)
 
         def requests() -> Iterator[Request]:
             # Side by side, so that the prefix cache gives all four one prefill.
             for i, prompt in enumerate(prompts):
-                tokens = self.engine.tokenizer.encode(prompt)
                 for j, temperature in enumerate(TEMPERATURES):
-                    yield self.request(i * count + j, prompt, tokens, temperature)
+                    yield self.request(
+                        i * count + j, prompt, self.engine.tokenizer.encode, temperature
+                    )
 
-        job = self.engine.job(Continuous() if self.engine.runner.paged else Vanilla())
+        job = server.job(Continuous() if server.paged else Vanilla())
         finished: dict[int, list[Request]] = defaultdict(list)
         for request in job.run(requests(), window=4096):
             index = request.id // count

@@ -56,7 +56,7 @@ class Perception(Experiment):
         queries = run.sampler.label(run.eval_queries())
         scores = {}
         for name, predictor in predictors.items():
-            inputs = (predictor, run.predictor_folder(predictor).name, queries)
+            inputs = (predictor, run.predictor_version(predictor), queries)
             measure = partial(_score, run, predictor, queries)
             scores[name] = run.measured(inputs, measure, real=predictor.reads_with_model)
 

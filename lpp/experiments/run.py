@@ -17,7 +17,7 @@ from lpp.atomic import staged
 from lpp.data.datasets import BUNDLED, VICUNA, DataSpec, load_splits
 from lpp.data.records import Query
 from lpp.engine import Engine
-from lpp.engine.hub import revision
+from lpp.engine.hub import folder_version, revision
 from lpp.experiments.config import Config
 from lpp.experiments.environment import code_version, environment
 from lpp.experiments.lengths import Sampler
@@ -39,7 +39,9 @@ class Run:
         """`raw` is the same config as plain data, for the record."""
         self.config, self.out = config, config.out
         self.engine = Engine(config.model, config.engine)
-        self.sampler = Sampler(self.engine, config.max_tokens, config.seed, config.use_shipped)
+        self.sampler = Sampler(
+            self.engine, config.max_tokens, config.seed, config.use_shipped, config.replicas
+        )
         self.rows: list[Row] = []
         self._raw, self._script = raw, script
         self._measured: dict[str, Any] = {}
@@ -119,6 +121,10 @@ class Run:
                 with staged(folder) as draft:
                     train_predictor(copy.copy(settings), self.engine, recipe, draft, track)
         return folder
+
+    def predictor_version(self, settings: Predictor) -> str:
+        """For the keys of results that depend on the trained predictor."""
+        return folder_version(self.predictor_folder(settings))
 
     def measured(self, inputs: Any, measure: Callable[[], Any], real: bool = True) -> Any:
         """`measure()`, or its JSON result from an earlier run of the same code on the same inputs.

@@ -61,7 +61,7 @@ class Bench:
         self.queries = run.eval_queries(for_scheduling=True)[: config.data.limit or limit]
         if self.backend != "live":
             self.queries = run.sampler.label(self.queries)
-        self._forecasts: dict[str, tuple[list[Forecast], Work]] = {}
+        self._forecasts: dict[str, tuple[list[Forecast], float]] = {}
 
     def report(self, name: str, title: str, cases: Sequence[Case], note: str = "") -> None:
         rows = [self.row(case) for case in cases]
@@ -94,7 +94,7 @@ class Bench:
 
     def _cached(self, case: Case) -> Row:
         predictor = case.predictor if case.policy.uses_forecasts else None
-        trained = self.run.predictor_folder(predictor).name if predictor else None
+        trained = self.run.predictor_version(predictor) if predictor else None
         inputs = (self.backend, self.queries, case.policy, predictor, trained)
         real = self.backend != "simulate"
         return self.run.measured(
@@ -145,7 +145,7 @@ class Bench:
         run = self.run
         encode = approximate_tokens if self.backend == "simulate" else run.engine.tokenizer.encode
         return [
-            run.sampler.request(i, query.prompt, encode(query.prompt), run.config.temperature)
+            run.sampler.request(i, query.prompt, encode, run.config.temperature)
             for i, query in enumerate(self.queries)
         ]
 
@@ -177,18 +177,24 @@ class Bench:
 
     def _simulate_forecasts(self, predictor: Predictor, job: Job, requests: list[Request]) -> float:
         """Give the requests real forecasts, and return the cost model's price for making them."""
+        cost = self.run.config.engine.cost
+        assert cost
         if (key := digest(predictor)) not in self._forecasts:
             predictor.work = Work()
             forecasts = predictor.predict([query.prompt for query in self.queries])
-            self._forecasts[key] = forecasts, predictor.work
-        forecasts, work = self._forecasts[key]
+            seconds = cost.seconds(predictor.work)
+            # The configured model stands for the cost model's own; any other is priced by its size.
+            if predictor.engine is not self.run.engine or not predictor.reads_with_model:
+                size = predictor.parameters()
+                seconds *= size / cost.parameters if size and cost.parameters else 1
+            self._forecasts[key] = forecasts, seconds
+        forecasts, seconds = self._forecasts[key]
         if tail := predictor.tail_read(job, self.run.engine):
             job.backend = LateForecasts(job.backend, forecasts)
-            work = Work(tokens=len(requests))  # its head is far smaller than the model
+            seconds = cost.seconds(Work(tokens=len(requests)))  # its head is smaller than the model
         for request, forecast in zip(requests, forecasts, strict=True):
             request.forecast, request.observed = (None, tail) if tail else (forecast, 1)
-        assert self.run.config.engine.cost
-        return self.run.config.engine.cost.seconds(work)
+        return seconds
 
 
 @settings

@@ -94,5 +94,8 @@ class Bert(Tuned):
             self.work += Work(steps=1, tokens=len(batch) * len(rows[batch[-1]]))
         return self.from_shares(shares.tolist())
 
+    def parameters(self) -> int:
+        return self._model.encoder.num_parameters(exclude_embeddings=True)
+
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self._tokenizer(texts, truncation=True, max_length=_MAX_TOKENS).input_ids

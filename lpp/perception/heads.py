@@ -24,7 +24,6 @@ class Ensemble(nn.Module):
         super().__init__()
         self.dropout = dropout
         self.mean, self.std = nn.Buffer(torch.zeros(inputs)), nn.Buffer(torch.ones(inputs))
-        self.scale = nn.Buffer(torch.ones(()))  # on the outputs, for calibration
         shapes = [(inputs, width), (width, width), (width, outputs)]
         self.weights = nn.ParameterList(
             (2 * torch.rand(members, *s) - 1) / s[0] ** 0.5 for s in shapes
@@ -37,7 +36,7 @@ class Ensemble(nn.Module):
         x = ((features - self.mean) / self.std).expand(len(w0), -1, -1)
         x = F.gelu(F.layer_norm(torch.baddbmm(b0, x, w0), w0.shape[-1:]))
         x = F.gelu(torch.baddbmm(b1, F.dropout(x, self.dropout, self.training), w1))
-        return torch.baddbmm(b2, x, w2) * self.scale
+        return torch.baddbmm(b2, x, w2)
 
     def learn(
         self, features: Tensor, targets: Tensor, loss: Callable[[Tensor, Tensor], Tensor], *,

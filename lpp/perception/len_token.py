@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lpp.data.records import Prompt, Query
 from lpp.engine.adapter import Adapter
+from lpp.errors import UserError
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import encode
 from lpp.perception.reading import read_features
@@ -29,6 +30,8 @@ class LenToken(LoraTuned):
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
         model = self.with_lora(seed)
+        if not hasattr(model.get_decoder(), "norm"):
+            raise UserError("len_token needs a model laid out like Llama, Mistral or Qwen")
         table = model.get_input_embeddings().weight
         own = nn.ParameterDict(
             {

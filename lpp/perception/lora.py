@@ -38,7 +38,7 @@ class Lora(LoraTuned):
             logits = model.get_output_embeddings()(states[scored]).float()
             return F.cross_entropy(logits, targets[scored], reduction="sum") / len(batch)
 
-        self.tune(model, [self._example(query) for query in queries], loss, seed, log)
+        self.tune(model, [self.example(query) for query in queries], loss, seed, log)
         self.save_lora(model, folder)
 
     def load(self, folder: Path) -> None:
@@ -53,7 +53,7 @@ class Lora(LoraTuned):
         self.work += work
         return [Forecast.point(first_number(reply), self.limit) for reply in replies]
 
-    def _example(self, query: Query) -> Example[int]:
+    def example(self, query: Query) -> Example[int]:
         """The request with its reply, and where the reply starts."""
         tokenizer = self.engine.tokenizer
         request = encode(query.prompt, tokenizer, REQUEST)

@@ -26,7 +26,7 @@ def accuracy(predicted: Sequence[float], actual: Sequence[float]) -> dict[str, A
 
 
 def coverage(
-    forecasts: Sequence[Forecast], lengths: Sequence[Sequence[int]], limit: int,
+    forecasts: Sequence[Forecast], lengths: Sequence[Sequence[float]], limit: int,
     levels: Sequence[float],
 ) -> list[float]:  # fmt: skip
     """The share of single responses within each quantile.

@@ -32,7 +32,10 @@ class Oracle(Predictor):
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         if not hasattr(self, "_known"):
             raise UserError("the oracle knows only the recorded lengths of an experiment")
-        return [self._forecast(min(self.limit, round(self._known[digest(p)]))) for p in prompts]
+        return [
+            self._forecast(min(self.limit, round(self._known.get(digest(p), self.limit))))
+            for p in prompts
+        ]
 
     def _forecast(self, length: int) -> Forecast:
         if self.target != "exact":

@@ -71,6 +71,10 @@ class Predictor(ABC):
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         """One forecast for each prompt, even an empty or overlong one."""
 
+    def parameters(self) -> int | None:
+        """In the network that its `work` goes through."""
+        return self.engine.runner.parameters if self.reads_with_model and self.work.tokens else None
+
     def tail_read(self, job: Job, engine: Engine) -> int:
         """How many last tokens of `job`'s own prefills it reads; 0 if it makes its own passes."""
         return 0

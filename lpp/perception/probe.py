@@ -1,5 +1,6 @@
 """Our predictor: a small head on frozen hidden states that gives a distribution over lengths."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from lpp.engine import Engine, Job
 from lpp.engine.backends import Simulate
 from lpp.engine.states import StateReader
 from lpp.perception.heads import Ensemble
+from lpp.perception.metrics import coverage
 from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import encode
 from lpp.perception.reading import layers_at, read_features
@@ -27,6 +30,9 @@ from lpp.settings import Count, Positive, Share, settings
 TAIL = 5
 CELLS = 48  # up to the limit; one more holds the responses that were cut there
 KINDS = ("one", "max", "mean")  # a distribution for one response, and one for each target
+FOLDS = 3
+_LEVELS = (0, 0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.96, 1)  # where quantiles are calibrated
+_CALIBRATION = "calibration.json"
 
 
 @settings
@@ -59,18 +65,18 @@ class Probe(Predictor):
             )
             return head
 
-        # Calibrate on rows held out from a first fit, then fit to all.
-        order = torch.randperm(len(queries))
-        held_out, rest = order[: len(order) // 6], order[len(order) // 6 :]
-        head = trained(order)
-        if len(held_out):
-            logits, scales = trained(rest)(features[held_out]), torch.linspace(0.2, 1.4, 25)
-            scores = [(_pooled(logits * s).log() * targets[held_out]).sum() for s in scales]
-            head.scale.copy_(scales[torch.stack(scores).argmax()])
-        head.save(folder)
+        # Calibrate on what heads say of rows that they were not fitted to.
+        folds = torch.randperm(len(queries)) % FOLDS
+        cdfs = np.empty((len(queries), len(KINDS), CELLS + 1))
+        for fold in folds.unique():
+            rest = folds != fold if len(queries) > 1 else folds == fold
+            cdfs[(folds == fold).numpy()] = _cdfs(trained(rest), features[folds == fold])
+        (folder / _CALIBRATION).write_text(json.dumps(self._calibration(cdfs, queries)))
+        trained(folds >= 0).save(folder)
 
     def load(self, folder: Path) -> None:
         self._head = Ensemble.load(folder)
+        self._covered = json.loads((folder / _CALIBRATION).read_text())
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         return self._forecasts(self._features(prompts)) if prompts else []
@@ -120,11 +126,25 @@ class Probe(Predictor):
         mass = cdf.diff().float()
         return torch.stack([mass[:-2].mean(0), mass[-2], mass[-1]])
 
+    def _calibration(
+        self, cdfs: NDArray[np.float64], queries: Sequence[Query]
+    ) -> dict[str, list[float]]:
+        """For each kind, the share of labels that really lie within each of `_LEVELS`."""
+        edges, inner = self._edges.numpy(), np.array(_LEVELS[1:-1])
+        labels = [(q.lengths, [max(q.lengths)], [fmean(q.lengths)]) for q in queries]
+        trust = len(queries) / (len(queries) + 50)  # a handful of rows should move little
+        covered = {}
+        for i, kind in enumerate(KINDS):
+            forecasts = [Forecast(1, edges, cdf) for cdf in cdfs[:, i]]
+            shares = coverage(forecasts, [row[i] for row in labels], self.limit, inner.tolist())
+            covered[kind] = [0, *(inner + trust * (shares - inner)).round(4).tolist(), 1]
+        return covered
+
     def _forecasts(self, features: Tensor) -> list[Forecast]:
-        mass = _pooled(self._head.to(features.device)(features)).cpu().double()
-        edges = self._edges.numpy()
+        cdfs, edges = _cdfs(self._head.to(features.device), features), self._edges.numpy()
+        kinds = (np.interp(cdfs[:, i], _LEVELS, self._covered[k]) for i, k in enumerate(KINDS))
         forecasts = []
-        for one, longest, mean in F.pad(mass.cumsum(2)[..., :-1], (1, 0)).numpy():
+        for one, longest, mean in zip(*kinds, strict=True):
             median = np.interp(0.5, longest if self.target == "max" else mean, edges)
             forecasts.append(Forecast(max(1, round(median)), edges, one, longest))
         return forecasts
@@ -137,9 +157,10 @@ def _pool(states: Tensor) -> Tensor:
     return torch.cat([unit[-1].flatten(), earlier[:, ::2].mean(0).flatten()])
 
 
-def _pooled(logits: Tensor) -> Tensor:
-    """The members' mean probabilities: [rows, kinds, cells]."""
-    return logits.unflatten(2, (len(KINDS), -1)).softmax(3).mean(0) + 1e-9
+def _cdfs(head: Ensemble, features: Tensor) -> NDArray[np.float64]:
+    """The members' mean distributions, at each edge: [rows, kinds, edges]."""
+    mass = head(features).unflatten(2, (len(KINDS), -1)).softmax(3).mean(0).cpu().double()
+    return F.pad(mass.cumsum(2)[..., :-1].clamp(max=1), (1, 0)).numpy()
 
 
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:

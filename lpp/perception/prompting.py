@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import cast
 
-from lpp.data.records import Messages, Prompt, text_of
+from lpp.data.records import Messages, Prompt, text_of, token_ids
 from lpp.engine import Engine, Work, make_request
 from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
@@ -13,24 +13,19 @@ from lpp.scheduling import Continuous, SamplingParams, Vanilla
 MAX_TOKENS = 512  # of a prompt that a predictor reads: its start and its end
 
 
-def as_chat(prompt: Prompt, tokenizer: Tokenizer) -> Messages:
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if prompt and isinstance(prompt[0], dict):
-        return cast(Messages, prompt)
-    return as_chat(tokenizer.decode(cast(list[int], prompt)), tokenizer)
-
-
 def as_text(prompt: Prompt, engine: Engine) -> str:
-    """`engine` must be the one that token ids are meant for; only those make it load anything."""
-    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], dict):
-        return text_of(cast(str | Messages, prompt))
-    return engine.tokenizer.decode(cast(list[int], prompt))
+    """Only token ids make `engine` load its tokenizer."""
+    ids = token_ids(prompt)
+    return text_of(cast(str | Messages, prompt)) if ids is None else engine.tokenizer.decode(ids)
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer, request: str = "") -> list[int]:
     """The prompt with `request` added to its last message; never empty, and never too long."""
-    chat = as_chat(prompt, tokenizer)
+    if (ids := token_ids(prompt)) is not None:
+        prompt = tokenizer.decode(ids)
+    chat = cast(
+        Messages, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    )
     chat = [*chat[:-1], {**chat[-1], "content": chat[-1]["content"] + request}]
     try:
         tokens = tokenizer.encode(chat)

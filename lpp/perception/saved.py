@@ -103,7 +103,7 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     kind = pkgutil.resolve_name(manifest.kind) if trusted else None
     if not (isinstance(kind, type) and issubclass(kind, Predictor)):
         raise UserError(f"{folder} holds a {manifest.kind}; import that class's module first")
-    if engine is None or _portable(engine.model) != _portable(manifest.model):
+    if engine is None or _portable(engine.model).name != _portable(manifest.model).name:
         engine = Engine(_portable(manifest.model), engine.spec.for_helper() if engine else None)
 
     predictor = kind(**manifest.settings)

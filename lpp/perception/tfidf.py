@@ -11,6 +11,7 @@ from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVR
 
 from lpp.data.records import Prompt, Query, text_of
+from lpp.engine import Work
 from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import as_text
 from lpp.scheduling import Forecast
@@ -52,6 +53,7 @@ class Tfidf(Predictor):
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         counts = _WORDS.transform([as_text(prompt, self.engine) for prompt in prompts])
+        self.work += Work(tokens=len(prompts))  # no forward pass, but not free either
         weights = self._weights
         roots = _weigh(counts, weights["idf"]) @ weights["coef"] + weights["intercept"]
         return self.from_shares((roots.clip(0) ** 2).tolist())

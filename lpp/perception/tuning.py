@@ -92,7 +92,7 @@ class LoraTuned(Tuned):
     alpha: Count = 16
     dropout: Share = 0.05
 
-    def with_lora(self, seed: int) -> Any:
+    def with_lora(self, seed: int, **options: Any) -> Any:
         """The engine's model as transformers loads it, with a new adapter on its attention."""
         import_bitsandbytes()  # as peft would
         from peft import LoraConfig, get_peft_model
@@ -114,6 +114,7 @@ class LoraTuned(Tuned):
             lora_dropout=self.dropout,
             target_modules=targets,
             task_type="CAUSAL_LM",
+            **options,
         )
         torch.manual_seed(seed)
         return get_peft_model(model, config)

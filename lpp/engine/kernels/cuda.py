@@ -35,7 +35,8 @@ def _rotate(
     tl.store(at + SIZE // 2, high * c + low * s, inside)
 
 
-@triton.jit
+# Index tensors are slices of one buffer. Each alignment of theirs would be compiled anew.
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _store(qkv, keys, values, slots, WIDTH: tl.constexpr, KV: tl.constexpr, SPAN: tl.constexpr):
     """A token's `WIDTH` numbers end with `KV` of keys and `KV` of values."""
     token, i = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN)
@@ -44,7 +45,7 @@ def _store(qkv, keys, values, slots, WIDTH: tl.constexpr, KV: tl.constexpr, SPAN
     tl.store(values + target, tl.load(source + KV, i < KV), i < KV)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions", "tables", "tiles"])
 def _attend(
     qkv, keys, values, positions, tables, tiles, out, scale,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,

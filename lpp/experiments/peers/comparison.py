@@ -15,6 +15,7 @@ from typing import Any
 
 import lpp
 from lpp.data.records import text_of
+from lpp.engine.loading import pick_device, pick_dtype
 from lpp.errors import UserError
 from lpp.experiments.config import Experiment
 from lpp.experiments.peers.peer import Workload
@@ -51,21 +52,24 @@ Setting = dict[str, Any]
 
 @settings
 class Peers(Experiment):
-    tried: dict[str, list[Setting]]  # for each peer; it keeps its fastest
+    # The settings to try for each peer, which keeps its fastest.
+    cpu: dict[str, list[Setting]]
+    cuda: dict[str, list[Setting]]
     only: list[str] | None = None
     repeats: Count = 3
     prompt_tokens: Count | None = None  # lengthen each prompt to this, with the text of others
 
     def __post_init__(self) -> None:
-        if unknown := {*self.tried, *(self.only or ())} - set(PEERS):
+        if unknown := {*self.cpu, *self.cuda, *(self.only or ())} - set(PEERS):
             raise ValueError(f"no peer is called {unknown.pop()}; there are {', '.join(PEERS)}")
 
     def run(self, run: Run) -> None:
+        tried = self.cuda if pick_device(run.config.engine.device).type == "cuda" else self.cpu
         workload, description = self._workload(run)
         failures: dict[str, str] = {}
         runs: dict[str, list[Row]] = {}
-        for name in dict.fromkeys(["lpp", *(self.only or self.tried)]):
-            trials = [_time(run, name, setting, workload, 0) for setting in self.tried[name]]
+        for name in dict.fromkeys(["lpp", *(self.only or tried)]):
+            trials = [_time(run, name, setting, workload, 0) for setting in tried[name]]
             if finished := [trial for trial in trials if "seconds" in trial]:
                 runs[name] = [min(finished, key=lambda trial: trial["seconds"])]
             else:
@@ -96,8 +100,6 @@ class Peers(Experiment):
 
 
 def _time(run: Run, name: str, setting: Setting, workload: Workload, repeat: int) -> Row:
-    from lpp.engine.loading import pick_device, pick_dtype
-
     path, config = f"lpp.experiments.peers.{PEERS[name]}", run.config
     if not pkgutil.resolve_name(path).installed():
         return {"error": "it is not installed"}

@@ -37,10 +37,9 @@ class Ours(Peer):
             return {}
         device, dtype, config = runner.device, runner.model.dtype, runner.model.config
         kv_bytes = work.keys * runner.path.cache.token_bytes
-        with torch.device("meta"):
-            shape = type(runner.model)(config)
-        body = sum(p.numel() for p in shape.get_decoder().layers.parameters())
-        products = body * work.tokens + shape.get_output_embeddings().weight.numel() * work.samples
+        products = (
+            runner.parameters * work.tokens + config.vocab_size * config.hidden_size * work.samples
+        )
         del runner
         self._engine.unload()
 
