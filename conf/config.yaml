@@ -42,6 +42,7 @@ experiment: null # set by +exp=
 policy_name: ${hydra:runtime.choices.policy}
 backend: null # live, replay or simulate for every row; null lets the experiment choose
 trace: null
+replicas: 1 # engines on Ray for stage 1; experiment.replicas is the size of a simulated cluster
 max_tokens: 512
 temperature: 0.0 # of the scheduled responses
 seed: 0

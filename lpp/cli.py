@@ -98,6 +98,7 @@ def _generate_options(command: argparse.ArgumentParser) -> None:
     add("--predictor", type=Path, metavar="DIR", help="schedule on this predictor's lengths")
     add("--kv-tokens", type=_count, metavar="N", help="KV cache size (default: from free memory)")
     add("--max-rows", type=_count, metavar="N", help="most rows in a step (default: by device)")
+    add("--replicas", type=_count, default=1, metavar="N", help="engines to run at once, on Ray")
 
 
 def _count(text: str) -> int:

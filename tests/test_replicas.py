@@ -7,14 +7,19 @@ import signal
 import psutil
 import pytest
 
+from lpp import LLM
 from lpp.cluster.replicas import Replicas
+from lpp.data.records import Query
 from lpp.engine import Engine, EngineSpec, ModelSpec, make_request
 from lpp.errors import UserError
+from lpp.experiments.lengths import Sampler
 from lpp.scheduling import Continuous, SamplingParams
 
 ray = pytest.importorskip("ray")
 
 SPEC = EngineSpec(device="cpu", kv_tokens=4096, max_rows=4)
+OPTIONS = {"dtype": "float32", "device": "cpu", "kv_tokens": 4096, "max_rows": 4}
+TEXTS = [f"Question {i}" * (1 + i % 3) for i in range(12)]
 
 
 def requests():
@@ -40,13 +45,24 @@ def expected(model):
 
 
 @pytest.fixture(scope="module")
-def replicas(model):
+def llm(model):
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         try:
-            yield Replicas(model, SPEC, 2)
+            yield LLM(model.name, replicas=2, **OPTIONS)
         finally:
             ray.shutdown()
+
+
+@pytest.fixture
+def replicas(llm):
+    return llm.server
+
+
+def test_the_api_gives_the_same_outputs_with_replicas(llm, model):
+    prompts, params = [*TEXTS, "", [{"role": "user"}]], SamplingParams(max_tokens=20)
+    assert llm.generate(prompts, params) == LLM(model.name, **OPTIONS).generate(prompts, params)
+    assert "runner" not in vars(llm.engine)  # the driver loads no weights
 
 
 def test_two_replicas_give_the_single_engines_answers(replicas, expected):
@@ -69,7 +85,12 @@ def test_ray_listens_on_loopback_alone_and_runs_no_dashboard(replicas):
     assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
-def test_what_cannot_work_is_refused_in_one_line(replicas, model):
+def test_what_cannot_work_is_refused_in_one_line(replicas, model, monkeypatch):
+    monkeypatch.setattr("lpp.cluster.replicas._FREE_POLLS", 1)
+    with pytest.raises(UserError, match="other work on Ray is holding"):
+        Replicas(model, SPEC, 2)
+    with pytest.raises(UserError, match="replicas must be a whole number"):
+        LLM(model.name, replicas=0)
     with pytest.raises(UserError, match="999 replicas need a GPU each"):
         Replicas(model, EngineSpec(device="cuda"), 999)
     with pytest.raises(UserError, match=r"^the replay backend needs a recorded length"):
@@ -89,3 +110,13 @@ def test_a_killed_replicas_requests_go_elsewhere_until_none_is_left(replicas, ex
     os.kill(replicas.facts[1].pid, signal.SIGKILL)
     with pytest.raises(UserError, match="every replica has died"):
         list(replicas.job(Continuous()).run(requests()))
+
+
+def test_stage_1_samples_the_same_lengths_on_replicas(llm, model, monkeypatch, tmp_path):
+    def label(replicas):
+        monkeypatch.setenv("LPP_CACHE_DIR", str(tmp_path / str(replicas)))
+        sampler = Sampler(Engine(model, SPEC), max_tokens=60, seed=0, replicas=replicas)
+        return sampler.label([Query(text) for text in TEXTS])
+
+    llm.server.close()
+    assert label(2) == label(1)

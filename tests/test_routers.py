@@ -207,6 +207,15 @@ def test_lpp_avoids_a_replica_whose_memory_will_fill():
     assert (chosen(100_000), chosen(3500)) == (1, 0)
 
 
+def test_lpp_pays_for_a_dear_forecast_only_while_memory_is_short():
+    desk = Desk(MarginalCost(), kv_tokens=3000)
+    desk.send(0)
+    assert desk.router.wants_forecast(0.0001) and not desk.router.wants_forecast(0.01)
+    for prefix in range(1, 8):
+        desk.send(prefix)
+    assert desk.router.wants_forecast(0.01)
+
+
 @pytest.mark.parametrize(
     "router", [RoundRobin(), CacheAware(), LMetric(), Preble(), MarginalCost()], ids=repr
 )

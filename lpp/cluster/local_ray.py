@@ -32,5 +32,11 @@ def connect() -> Any:
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     # Even with the dashboard and usage reporting off, this server asks cloud metadata addresses.
     with mock.patch.object(ray._private.node.Node, "start_api_server"):
-        ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **quiet)
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=256 << 20,
+            _system_config={"worker_niceness": 0},  # by default any other process starves them
+            **quiet,
+        )
     return ray

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 # Full batches sent ahead to each replica. The rest are placed as room appears, so that a slow
 # replica takes fewer.
 _BATCHES_AHEAD = 4
+_FREE_POLLS = 80
 
 
 class Replicas:
@@ -38,6 +39,7 @@ class Replicas:
         self.ray, self.count, self.router = connect(), count, router or MarginalCost()
         self.user: object = None  # the run that the replicas are now serving
         cores, gpus = self._share(spec.device)
+        self._await_free("GPU" if gpus else "CPU", count * (gpus or cores))
         if model.is_folder:  # an actor has its own working directory
             model = replace(model, name=str(Path(model.name).resolve()))
         spec = replace(spec, device="cuda" if gpus else "cpu")
@@ -75,6 +77,17 @@ class Replicas:
     def close(self) -> None:
         while self.actors:
             self.ray.kill(self.actors.popitem()[1])
+
+    def _await_free(self, resource: str, amount: float) -> None:
+        """Ray would wait for ever. Replicas that were just closed take a moment to let go."""
+        for _ in range(_FREE_POLLS):
+            if self.ray.available_resources().get(resource, 0) >= amount - 1e-6:
+                return
+            time.sleep(0.25)
+        raise UserError(
+            f"the replicas need {amount:g} {resource}s, which other work on Ray is holding; "
+            "close an earlier LLM's with llm.server.close()"
+        )
 
     def _share(self, device: str) -> tuple[float, int]:
         """The cores and GPUs of one replica."""

@@ -70,6 +70,7 @@ def _answer(args: Namespace, params: SamplingParams, rows: Rows) -> Iterator[Res
         kv_tokens=args.kv_tokens,
         max_rows=args.max_rows,
         predictor=args.predictor,
+        replicas=args.replicas,
     )
     pending: dict[int, tuple[Row, str | None]] = {}
 

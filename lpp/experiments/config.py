@@ -72,6 +72,7 @@ class Config:
     experiment: Annotated[Experiment, Built] | None
     backend: BackendName | None
     trace: FilePath | None
+    replicas: Count
     max_tokens: Count
     temperature: NonNegative
     seed: NonNegativeInt
