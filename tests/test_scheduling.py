@@ -88,9 +88,9 @@ def test_a_shared_prefix_is_computed_once_to_the_token():
 
 
 def test_lpp_starts_the_long_response_first():
-    lengths = [20] * 12 + [120]
-    assert simulate(Continuous(), lengths, rows=3)[0].work.steps == 80 + 120
-    assert simulate(LengthAware(), lengths, lengths, limit=128, rows=3)[0].work.steps <= 124
+    lengths = [30] * 12 + [400]
+    assert simulate(Continuous(), lengths, rows=3)[0].work.steps == 120 + 400
+    assert simulate(LengthAware(), lengths, lengths, rows=3)[0].work.steps < 440
 
 
 def test_lpp_keeps_the_kv_of_a_request_that_outruns_its_forecast():

@@ -11,7 +11,11 @@ experiment:
     transformers_continuous:
       - { max_batch_tokens: 256, max_requests_per_batch: 16 }
       - { max_batch_tokens: 512, max_requests_per_batch: 32 }
-    llama_cpp: [{ sequences: 32 }, { sequences: 64 }]
+    llama_cpp:
+      - { sequences: 32 }
+      - { sequences: 32, unified_kv: true }
+      - { sequences: 64, unified_kv: true }
+      - { sequences: 128, unified_kv: true }
     vllm: [{}]
   cuda:
     lpp: [{}]

@@ -9,10 +9,11 @@ from lpp.scheduling.blocks import BlockPool
 from lpp.scheduling.continuous import Continuous
 from lpp.scheduling.outlook import Floats, Outlook
 from lpp.scheduling.policy import Limits, Step
+from lpp.scheduling.prefixes import grouped_by_prefix
 from lpp.scheduling.request import Request
 from lpp.settings import Count, Share, settings
 
-_SORTED = 1024  # arrivals that are put in prefix order at a time
+_SORTED = 1024  # arrivals that are grouped by prefix at a time
 _AHEAD = np.array(
     [8.0, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 )  # steps that memory is planned
@@ -20,7 +21,8 @@ _AHEAD = np.array(
 
 @settings
 class LengthAware(Continuous):
-    """While the job is long, any order keeps the batch full, so requests run in prefix order.
+    """While the job is long, any order keeps the batch full, so requests run as they came,
+    but together with those that share a prefix.
 
     Its last `lookahead` batches decide how it ends. There the most urgent requests run, and the
     rest are paused with their KV, in at most `paused_share` of the budget. A request with no
@@ -37,7 +39,7 @@ class LengthAware(Continuous):
 
     def start(self, pool: BlockPool, limits: Limits) -> None:
         super().start(pool, limits)
-        self._queue: deque[Request] = deque()  # in prefix order
+        self._queue: deque[Request] = deque()  # grouped by prefix
         self._ready: deque[Request] = deque()  # next to run, paused or new; the most urgent first
         self._outlook = Outlook()
         self._arrived: dict[Request, int] = {}
@@ -93,8 +95,8 @@ class LengthAware(Continuous):
         wanted = [r for r in ranked[: self.limits.rows] if r not in running]
         for _ in range(self._displaceable(wanted, stay)):
             running.remove(stay.pop())
-        # A prefill goes last, where it takes only the tokens that the step has left.
-        self.running = sorted(stay, key=lambda request: request.pending > 1)
+        # Last come a prefill, to take the tokens left over, and what is cheapest to preempt.
+        self.running = sorted(stay, key=lambda request: (request.pending > 1, -request.generated))
         self._ready = deque(r for r in ranked if r not in running)
 
     def _displaceable(self, wanted: list[Request], running: list[Request]) -> int:
@@ -143,7 +145,7 @@ class LengthAware(Continuous):
             own = self._outlook.growth([request], [need], _AHEAD)[0]
             if self._slack(1.0, own) < need:
                 return False
-        return self.pool.admit(request, spare=len(self.running) // 4)
+        return self.pool.admit(request, spare=len(self.running))
 
     def _is_tight(self, need: int = 0) -> bool:
         """Whether the running requests could at all fill the memory within the planned steps."""
@@ -166,7 +168,7 @@ class LengthAware(Continuous):
     def _next_in_line(self) -> Request | None:
         if not self._queue:
             arrivals = [self.waiting.popleft() for _ in range(min(_SORTED, len(self.waiting)))]
-            self._queue.extend(sorted(arrivals, key=lambda request: request.tokens))
+            self._queue.extend(grouped_by_prefix(arrivals))
         return self._queue.popleft() if self._queue else None
 
     def _make_room(self) -> None:
