@@ -93,7 +93,7 @@ class LLM:
     ) -> list[Output]:
         """One output for each prompt, in order. A bad prompt gives an `error` output."""
         if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], dict | int)):
-            prompts = [prompts]  # type: ignore[list-item]
+            prompts = [prompts]
         params = sampling_params or SamplingParams()
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         for name, values in (("sampling params", each), ("lengths", lengths)):

@@ -1,6 +1,9 @@
 """The Numba and Triton kernels against plain torch. With no GPU, Triton runs in its interpreter."""
 
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +134,30 @@ def test_the_padded_batch_of_a_cuda_graph_gives_the_same_logits(tiny_llama):
     step = Step(requests, [1, 1, 1])
     padded = DecodeInputs(torch.device("cpu")).fill(step, 8, path.cache.scratch)
     close(path.forward(padded)[:3], path(step))
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from lpp.engine.kernels import cuda
+
+half, index = "*bf16", "*i64"
+for kernel, arguments, constants in [
+    (cuda._attend, [half] * 3 + [index] * 3 + [half, "fp32"], [9, 1, 32, 128, 16, 16, 64, 128]),
+    (cuda._store, [half] * 3 + [index], [12288, 4096, 4096]),
+    (cuda._rotate, [half] * 3, [96, 64, 128, 64, 64]),
+    (cuda._swiglu, [half] * 2, [11008, 1024]),
+]:
+    names = kernel.arg_names
+    signature = dict(zip(names, arguments + ["constexpr"] * len(constants)))
+    source = ASTSource(kernel, signature, dict(zip(names[len(arguments):], constants)))
+    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+
+def test_the_triton_kernels_compile_for_an_h100(monkeypatch):
+    """The interpreter accepts code that the compiler refuses, and compiling needs no GPU."""
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    subprocess.run([sys.executable, "-c", COMPILE], check=True, cwd=Path(__file__).parents[1])

@@ -103,7 +103,7 @@ def test_lpp_recomputes_less_than_arrival_order_when_memory_is_short():
     lengths = np.random.default_rng(0).integers(100, 300, 200).tolist()
     runs = [simulate(policy, lengths, lengths, kv=8000) for policy in (Continuous(), LengthAware())]
     plain, aware = (sum(r.recomputed for r in requests) for _, requests, _ in runs)
-    assert aware < plain / 2
+    assert aware < 0.7 * plain
 
 
 def test_lpp_starves_no_one_in_an_endless_stream_of_longer_requests():

@@ -29,7 +29,7 @@ class Runner:
         self.vocab_size: int = self.model.get_input_embeddings().num_embeddings
         self.context = _context(self.model.config.get_text_config())
         eos = self.model.generation_config.eos_token_id
-        self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}  # type: ignore[arg-type]
+        self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}
 
         budget = UNPAGED
         if isinstance(self.path, PagedModel):

@@ -5,9 +5,12 @@ exact, needs a few hundred random numbers instead of one for each token, and, un
 CDF, is changed by rounding only in a near tie.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lpp.scheduling import Request
@@ -83,7 +86,9 @@ def _exponential(requests: list[Request], count: int) -> Tensor:
     """`count` draws for each request, from SplitMix64 on its seed and a counter."""
     seeds = np.array([request.seed for request in requests], np.uint64)[:, None]
     positions = np.array([request.generated for request in requests], np.uint64)[:, None]
-    x = seeds + (positions * count + np.arange(count, dtype=np.uint64)) * 0x9E3779B97F4A7C15
+    x: NDArray[Any] = (
+        seeds + (positions * count + np.arange(count, dtype=np.uint64)) * 0x9E3779B97F4A7C15
+    )
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     uniform = (((x ^ (x >> 31)) >> 12) + 0.5) / 2.0**52

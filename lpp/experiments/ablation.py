@@ -49,7 +49,7 @@ class Ablation(Experiment):
             bench.report("headline_simulated", "Policies", again)
         targets = [
             Case("oracle", paper, Oracle()),
-            *(Case(f"{t}_target", paper, replace(predictor, target=t)) for t in ("mean", "max")),  # type: ignore[arg-type]
+            *(Case(f"{t}_target", paper, replace(predictor, target=t)) for t in ("mean", "max")),
         ]
         bench.report("targets", f"What {predictor.name} predicts: the paper's Table 4", targets)
         switches = [_switched(paper, predictor, *switch) for switch in SWITCHES]

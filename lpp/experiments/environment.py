@@ -26,7 +26,7 @@ def environment(with_torch: bool) -> dict[str, Any]:
     if with_torch:
         import torch
 
-        capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
         facts["cpu"] = capabilities.get("cpu_name", platform.machine())
         facts["threads"] = torch.get_num_threads()
         facts["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None

@@ -1,7 +1,7 @@
 """Figures published by Zheng et al. (2023) for Vicuna-7B. A cell that is not here stays blank."""
 
 # Table 3, on the first 1,008 validation prompts.
-PERCEPTION = {
+PERCEPTION: dict[str, dict[str, float]] = {
     "po": {"published_error": 193},
     "lora": {"published_error": 63, "published_acc50": 0.56, "published_acc100": 0.81},
 }

@@ -10,7 +10,7 @@ from lpp.scheduling.request import Request
 Floats = NDArray[np.float64]
 
 # Lengths at which survival, the chance that a response is longer, is tabulated.
-GRID = np.concatenate([np.arange(0, 512, 16), np.geomspace(512, 2**24, 110)])
+GRID: Floats = np.concatenate([np.linspace(0, 496, 32), np.geomspace(512, 2**24, 110)])
 
 DOUBT = 0.03  # the chance given to a forecast's being of no use, so that none is ever trusted fully
 CAUTION = 12  # how far urgency leans from the mean remainder towards the worst case

@@ -38,7 +38,7 @@ class Kernels:
         return LayerCache(*like.new_empty(2, blocks, BLOCK_SIZE, heads, like.shape[-1]))
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        layer = nn.Linear(*reversed(weight.shape), bias=False, device="meta")  # type: ignore[misc]
+        layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         layer.weight = nn.Parameter(weight, requires_grad=False)
         if bias is not None:
             layer.bias = nn.Parameter(bias, requires_grad=False)
@@ -77,9 +77,10 @@ class Kernels:
             at = batch.tables[table + seen // BLOCK_SIZE], seen % BLOCK_SIZE
             distance = batch.positions[rows, None] - seen
             mask = (distance >= 0) & (distance < (window or len(seen)))
-            inputs = (x.transpose(0, 1) for x in (q[rows], cache.keys[at], cache.values[at]))
-            heads_first = F.scaled_dot_product_attention(
-                *inputs, mask, scale=scale, enable_gqa=True
-            )  # type: ignore[call-arg,misc]
-            out[rows] = heads_first.transpose(0, 1)
+            query, keys, values = (
+                x.transpose(0, 1) for x in (q[rows], cache.keys[at], cache.values[at])
+            )
+            out[rows] = F.scaled_dot_product_attention(
+                query, keys, values, mask, scale=scale, enable_gqa=True
+            ).transpose(0, 1)
         return out

@@ -132,7 +132,7 @@ def _write_gguf(spec: ModelSpec, path: Path) -> None:
             )
         kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[weight.dtype]
         writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight", ".bias")),
+            names.get_name(name, try_suffixes=(".weight", ".bias")) or name,
             weight.contiguous().view(torch.uint8).numpy(),
             raw_dtype=gguf.GGMLQuantizationType[kind],
         )
