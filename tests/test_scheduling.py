@@ -45,7 +45,7 @@ def test_a_static_batch_pays_for_its_finished_rows():
     assert [r.length for r in requests] == [3, 10, 4, 5]
     # Two prefills of 10 tokens, then 9 and 4 steps of two rows whose contexts start at 6.
     keys = 20 + 2 * sum(range(6, 15)) + 2 * sum(range(6, 10))
-    assert job.work == Work(steps=15, tokens=46, samples=30, keys=keys, pairs=40)
+    assert job.work == Work(steps=15, tokens=46, samples=30, keys=keys, pairs=40, overlapped=46)
     assert job.seconds == pytest.approx(15 + 0.46 + keys * 1e-4 + 40e-6)
 
 

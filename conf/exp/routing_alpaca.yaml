@@ -7,6 +7,12 @@ defaults:
   - override /predictor: probe
   - _self_
 
+# A router cannot wait for the default proxy, which is four times the work.
+data:
+  proxy: HuggingFaceTB/SmolLM2-360M-Instruct
+predictor:
+  depths: [0.47, 0.6, 0.73, 0.8]
+
 experiment:
   kv_tokens: 32768
   workload:

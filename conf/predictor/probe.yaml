@@ -1,6 +1,6 @@
 _target_: lpp.perception.probe.Probe
 reader: ${data.proxy}
-depths: [0.47, 0.6, 0.73, 0.8]
+depths: [0.46, 0.54, 0.6, 0.67]
 members: 6
 width: 128
 dropout: 0.2

@@ -13,7 +13,7 @@ def connect() -> Any:
     try:
         import ray
     except ImportError:
-        raise UserError("replicas need Ray; install it with: pip install 'lpp[ray]'") from None
+        raise UserError("replicas need Ray; install it with: pip install ray") from None
     if ray.is_initialized():
         return ray
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"

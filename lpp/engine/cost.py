@@ -9,6 +9,8 @@ import numpy as np
 from lpp.scheduling import Step
 from lpp.settings import Count, NonNegative, settings
 
+_OVERLAPPED = 16
+
 
 @dataclass(slots=True)
 class Work:
@@ -19,6 +21,7 @@ class Work:
     samples: int = 0  # through the output head and the sampler
     keys: int = 0  # read from the KV cache
     pairs: int = 0  # query-key products beyond one for each key read: prefill attention
+    overlapped: int = 0  # a step's first tokens, computed while the weights are still arriving
 
     @classmethod
     def of(cls, step: Step, repeats: int = 1) -> "Work":
@@ -31,7 +34,14 @@ class Work:
             pairs = sum((n - 1) * r.computed + n * (n - 1) // 2 for r, n in chunks)
         growth = rows * repeats * (repeats - 1) // 2
         samples = len(step.sampled())
-        return cls(repeats, tokens * repeats, samples * repeats, keys * repeats + growth, pairs)
+        return cls(
+            repeats,
+            tokens * repeats,
+            samples * repeats,
+            keys * repeats + growth,
+            pairs,
+            min(tokens, _OVERLAPPED) * repeats,
+        )
 
     def __add__(self, other: "Work") -> "Work":
         return Work(
@@ -40,6 +50,7 @@ class Work:
             self.samples + other.samples,
             self.keys + other.keys,
             self.pairs + other.pairs,
+            self.overlapped + other.overlapped,
         )
 
 
@@ -61,6 +72,7 @@ class CostModel:
     sample_s: NonNegative = 0.0
     key_s: NonNegative = 0.0
     pair_s: NonNegative = 0.0
+    overlap_s: NonNegative = 0.0  # saved on each overlapped token
     kv_tokens: Count
     parameters: Count | None = None  # in the model's layers, to price other models' passes by
 
@@ -71,6 +83,7 @@ class CostModel:
             + self.sample_s * work.samples
             + self.key_s * work.keys
             + self.pair_s * work.pairs
+            - self.overlap_s * work.overlapped
         )
 
     def step_seconds(self, work: Work, shape: Shape) -> float:
@@ -85,12 +98,14 @@ class CostModel:
 
     @classmethod
     def fit(cls, timings: Sequence[tuple[Work, float]], origin: str, kv_tokens: int) -> "CostModel":
-        """The non-negative prices with the least squared relative error on `timings`."""
+        """Non-negative prices, by least squares on relative errors that count by their duration."""
         from scipy.optimize import nnls
 
-        relative = np.array([np.array(astuple(work)) / seconds for work, seconds in timings])
-        step, token, sample, key, pair = (
-            float(f"{price:.4g}") for price in nnls(relative, np.ones(len(timings)))[0]
+        weighted = np.array([np.array(astuple(work)) / seconds**0.5 for work, seconds in timings])
+        weighted[:, -1] *= -1  # a saving
+        step, token, sample, key, pair, overlap = (
+            float(f"{price:.4g}")
+            for price in nnls(weighted, np.sqrt([seconds for _, seconds in timings]))[0]
         )
         return cls(
             origin=origin,
@@ -99,5 +114,6 @@ class CostModel:
             sample_s=sample,
             key_s=key,
             pair_s=pair,
+            overlap_s=overlap,
             kv_tokens=kv_tokens,
         )

@@ -50,17 +50,19 @@ class Calibration(Experiment):
 
 def _fit_here(run: Run) -> tuple[CostModel, Timings]:
     rng, rows = random.Random(0), run.engine.job(Continuous()).limits.rows
-    # Rows, prompt tokens and steps: decoding at every batch size, and prefills short and long.
-    shapes = [(n, 48, 32) for n in (1, 4, 8, 16, 16, 32, 64, rows // 2, rows)]
-    shapes += [(16, 320, 32), (48, 256, 32), (2, 1000, 16)]
+    # Rows, prompt tokens and the longest response. Responses must be long and uneven: blocks
+    # taken while decoding lie scattered, and are slower to read than a prompt's.
+    shapes = [(2, 48, 2), (1, 48, 48), (4, 32, 128), (16, 32, 384), (64, 32, 384), (rows, 32, 256)]
+    shapes += [(16, 256, 48), (2, 1000, 16)]
     timings: Timings = []
-    for count, prompt, steps in tqdm([(2, 48, 2), *shapes], "Timing", leave=False):
-        job = run.engine.job(Continuous(), "replay", dict.fromkeys(range(count), steps))
+    for count, prompt, longest in tqdm(shapes, "Timing", leave=False):
+        lengths = {i: rng.randint(longest // 8 + 1, longest) for i in range(count)}
+        job = run.engine.job(Continuous(), "replay", lengths)
         loop = Loop(job.policy, job.backend, BlockPool(job.memory.tokens), job.limits)
-        prompt = min(prompt, min(job.context or prompt, job.memory.tokens) // 2)
+        room = min(job.context or job.memory.tokens, job.memory.tokens) // 2
         for i in range(count):
-            tokens = rng.choices(range(job.vocab_size or 1), k=prompt)
-            loop.policy.add(make_request(i, tokens, SamplingParams(max_tokens=steps)))
+            tokens = rng.choices(range(job.vocab_size or 1), k=min(prompt, room))
+            loop.policy.add(make_request(i, tokens, SamplingParams(max_tokens=min(longest, room))))
         while count:
             loop.work, began = Work(), job.backend.now()
             count -= len(loop.step())

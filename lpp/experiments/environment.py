@@ -3,6 +3,7 @@
 import inspect
 import os
 import platform
+from abc import ABC
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -34,9 +35,14 @@ def environment(with_torch: bool) -> dict[str, Any]:
 
 
 def code_version(*objects: object) -> str:
-    """Changes with any edit to lpp, or to the files that define the classes of `objects`."""
-    own = [Path(inspect.getfile(type(item))).read_text("utf-8") for item in objects if item]
-    return digest(_package_version(), own)
+    """Changes with any edit to lpp, or to the classes of `objects`."""
+    return digest(_package_version(), [source_version(item) for item in objects if item])
+
+
+def source_version(item: object) -> str:
+    """Changes with any edit to the files that define the class of `item` and its bases."""
+    files = [inspect.getfile(kind) for kind in type(item).__mro__ if kind not in (ABC, object)]
+    return digest([Path(file).read_text("utf-8") for file in files])
 
 
 @cache

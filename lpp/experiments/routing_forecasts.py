@@ -34,7 +34,7 @@ def forecasts(
     if isinstance(wanted, Oracle):
         raise UserError("predictor: true lengths are for the routers whose names end in _oracle")
     prompts = [query.prompt for query in queries]
-    store, key = Store("forecasts"), digest(run.predictor_folder(wanted).name, prompts)
+    store, key = Store("forecasts"), digest(run.predictor_version(wanted), prompts)
     if not (stored := store.get([key]).get(key)):
         log.info("Predicting %d lengths with %s", len(prompts), wanted.name)
         predictor = run.predictor(wanted)

@@ -183,7 +183,7 @@ class Prompts(Workload):
         return predictor.name
 
     def inputs(self, predictor: Predictor | None) -> Any:
-        return self._digest, predictor and self._run.predictor_folder(predictor).name
+        return self._digest, predictor and self._run.predictor_version(predictor)
 
     def _order(self, rate: float, seed: int) -> Sequence[int]:
         """Each prompt comes once before any comes again."""

@@ -19,7 +19,7 @@ from lpp.data.records import Query
 from lpp.engine import Engine
 from lpp.engine.hub import folder_version, revision
 from lpp.experiments.config import Config
-from lpp.experiments.environment import code_version, environment
+from lpp.experiments.environment import code_version, environment, source_version
 from lpp.experiments.lengths import Sampler
 from lpp.experiments.store import Store
 from lpp.perception import Predictor, load_predictor, train_predictor
@@ -106,9 +106,7 @@ class Run:
             return found
         reader = settings.reader_spec(config.model)
         weights = revision(reader) if settings.learns and settings.reads_with_model else None
-        # lpp's own predictors change with FORMAT; anyone else's with each edit.
-        code = None if type(settings).__module__.startswith("lpp.") else code_version(settings)
-        key = digest(FORMAT, settings, config.model, weights, recipe, code)
+        key = digest(FORMAT, settings, config.model, weights, recipe, source_version(settings))
         folder = cache_dir() / "predictors" / f"{settings.name}-{key}"
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):

@@ -39,7 +39,7 @@ _CALIBRATION = "calibration.json"
 class Probe(Predictor):
     """depths: the layers that it reads, as shares of the model's depth."""
 
-    depths: Annotated[tuple[Share, ...], Field(min_length=1)] = (0.47, 0.6, 0.73, 0.8)
+    depths: Annotated[tuple[Share, ...], Field(min_length=1)] = (0.46, 0.54, 0.6, 0.67)
     members: Count = 6
     width: Count = 128
     dropout: Share = 0.2
