@@ -74,9 +74,7 @@ def steps(queries: list[Query], forecasts: list[Forecast]) -> None:
 
 def robustness(queries: list[Query], forecasts: list[Forecast]) -> None:
     print("\nlpp's time over continuous batching's, on", " / ".join(cost.origin for cost in COSTS))
-    print(
-        "prompts, KV tokens; none, probe, shuffled: all temperatures together (the worst one)"
-    )
+    print("prompts, KV tokens; none, probe, shuffled: all temperatures together (the worst one)")
     for count, kv_tokens in [
         (16, AMPLE),
         (128, 4096),
@@ -102,9 +100,7 @@ def robustness(queries: list[Query], forecasts: list[Forecast]) -> None:
 
 
 def overhead(queries: list[Query], forecasts: list[Forecast]) -> None:
-    print(
-        "\nThe loop's own time, step by step with no model, all prompts waiting at once"
-    )
+    print("\nThe loop's own time, step by step with no model, all prompts waiting at once")
     for count in (10_000, 100_000):
         many = list(islice(cycle(queries), count))
         backend = Replay(lambda step: [0] * len(step.sampled()), lengths_of(many, 0.0))
@@ -120,10 +116,8 @@ def overhead(queries: list[Query], forecasts: list[Forecast]) -> None:
             f"{cost.seconds(job.work):.0f} s ({seconds / cost.seconds(job.work):.2%})"
             for cost in COSTS
         ]
-        print(
-            f"{count}: {seconds:.1f} s, {1e3 * seconds / job.work.steps:.2f} ms a step; simulated job",
-            *modelled,
-        )
+        each = 1e3 * seconds / job.work.steps
+        print(f"{count}: {seconds:.1f} s, {each:.2f} ms a step; simulated job", *modelled)
 
 
 if __name__ == "__main__":
