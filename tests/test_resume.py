@@ -108,7 +108,9 @@ def test_a_full_disk(job, out, capsys):
 def test_ctrl_c_then_refusals_then_resume(job, out, capsys, monkeypatch, tmp_path):
     arguments, clean = [*job[0], "-o", str(out)], job[1]
     with monkeypatch.context() as patch:
-        patch.setattr(OutputFile, "add", after(50, lambda: signal.raise_signal(signal.SIGINT)))
+        # What Ctrl-C calls. A job started in the background would ignore the signal itself.
+        ctrl_c = after(50, lambda: signal.default_int_handler(signal.SIGINT, None))
+        patch.setattr(OutputFile, "add", ctrl_c)
         assert main(arguments) == 130
     assert f"50 of {ROWS} rows kept; run the same command" in capsys.readouterr().err
     partial = out.read_bytes()

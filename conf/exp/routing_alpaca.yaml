@@ -4,14 +4,11 @@ defaults:
   - routing
   - /predictor@experiment.predictors.preble_length: bert # the others take predictor=
   - override /data: alpaca_vicuna
-  - override /predictor: probe
+  - override /predictor: probe_360m
   - _self_
 
-# A router cannot wait for the default proxy, which is four times the work.
 data:
-  proxy: HuggingFaceTB/SmolLM2-360M-Instruct
-predictor:
-  depths: [0.47, 0.6, 0.73, 0.8]
+  proxy: HuggingFaceTB/SmolLM2-360M-Instruct # the reader that is priced below
 
 experiment:
   kv_tokens: 32768
