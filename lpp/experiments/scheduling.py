@@ -66,7 +66,10 @@ class Bench:
     def report(self, name: str, title: str, cases: Sequence[Case], note: str = "") -> None:
         rows = [self.row(case) for case in cases]
         if self.run.config.data.is_paper:
-            rows = [row | {"published_speedup": published.SPEEDUP.get(row["name"])} for row in rows]
+            for row, case in zip(rows, cases, strict=True):
+                # The paper gave true lengths to one row only.
+                if isinstance(case.predictor, Oracle) == (case.name == "oracle"):
+                    row["published_speedup"] = published.SPEEDUP.get(case.name)
         labels = [
             Column(key, _TITLES.get(key, key.replace("_", " ").capitalize()))
             for key in cases[-1].labels
