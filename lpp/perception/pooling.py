@@ -1,7 +1,6 @@
 """The paper's "pooling + MLP": a regression on the mean of the last layer's states."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import encode
 from lpp.perception.reading import read_features
 from lpp.scheduling import Forecast
+from lpp.scheduling.blocks import common
 from lpp.settings import Count, Positive, settings
 
 
@@ -50,7 +50,7 @@ class Pooling(Predictor):
             self.engine,
             [encode(prompt, self.engine.tokenizer) for prompt in prompts],
             depths=[1.0],
-            observed=lambda tokens: len(tokens) - len(commonprefix([tokens, opening])),
+            observed=lambda tokens: len(tokens) - common(tokens, opening),
             pool=lambda states: F.rms_norm(states[:, 0].float(), states.shape[-1:]).mean(0),
         )
         self.work += work

@@ -40,7 +40,7 @@ def ask(
     engine: Engine, prompts: Sequence[list[int]], params: SamplingParams
 ) -> tuple[list[str], Work]:
     """The model's reply to each prompt, and the work that it took."""
-    job = engine.job(Continuous() if engine.runner.paged else Vanilla())
+    job = engine.job(Continuous() if engine.paged else Vanilla())
     done = job.run(make_request(i, tokens, params) for i, tokens in enumerate(prompts))
     return [engine.tokenizer.decode(r.response) for r in sorted(done, key=lambda r: r.id)], job.work
 

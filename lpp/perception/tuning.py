@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from transformers import get_cosine_schedule_with_warmup
 from lpp.engine.fused import FAMILIES
 from lpp.engine.loading import import_bitsandbytes, load_model, pick_device
 from lpp.perception.predictor import Log, Predictor
+from lpp.scheduling.blocks import common
 from lpp.settings import Count, Positive, Share, settings
 
 logger = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
     decoder, device = model.get_decoder(), model.device
     shared, cache = 0, {}
     if model.config.model_type in FAMILIES and len(rows) > 1:
-        shared = min(start, len(commonprefix(rows)))
+        shared = min(start, *(common(rows[0], row) for row in rows[1:]))
     if shared:
         *_, (name, prefix) = decoder(padded([rows[0][:shared]], device), use_cache=True).items()
         prefix.batch_repeat_interleave(len(rows))

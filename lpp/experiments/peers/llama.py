@@ -2,7 +2,6 @@
 
 import ctypes
 from collections import deque
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from lpp.engine import ModelSpec
 from lpp.engine.hub import revision
 from lpp.engine.loading import load_model, pick_device
 from lpp.experiments.peers.peer import Peer, Workload
+from lpp.scheduling.blocks import common
 from lpp.settings import cache_dir, digest
 
 _STEP_TOKENS = 2048
@@ -62,7 +62,7 @@ class LlamaCpp(Peer):
             for slot in range(self._slots):
                 if slot not in running and waiting:
                     running[slot] = waiting.popleft()
-                    del cached[slot][len(commonprefix([cached[slot], texts[running[slot]][:-1]])) :]
+                    del cached[slot][common(cached[slot], texts[running[slot]][:-1]) :]
                     c.llama_memory_seq_rm(memory, slot, len(cached[slot]), -1)
                 if slot in running and self._add(slot, texts[running[slot]], cached[slot]):
                     sampled[slot] = self._batch.n_tokens - 1
