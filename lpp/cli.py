@@ -69,6 +69,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, purpose in EXPERIMENTS.items():
         commands.add_parser(name, help=f"{purpose} (takes Hydra's KEY=VALUE)")
+
+    purpose = "draw saved results again, or gather several runs into one set of tables"
+    add = commands.add_parser("report", help=purpose, description=purpose).add_argument
+    add(
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="a results.json, or a run's or sweep's folder",
+    )
+    add("-o", "--output", type=Path, metavar="DIR", help="default: the folder of the one RUN")
+    add("--publish", metavar="ENTITY", help="also upload a W&B report on these runs, as ENTITY")
     return parser
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 from hydra import compose, initialize_config_dir
 
-from lpp.cluster import Cluster
 from lpp.errors import UserError
 from lpp.experiments.main import CONF, execute
 
@@ -25,7 +24,7 @@ def bench(tmp_path):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    monkeypatch.setattr("lpp.reporting.routing.plot", lambda *_: None)
+    monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
 
 
 def test_the_default_runs_every_router_and_is_then_cached(bench, tmp_path, monkeypatch):
@@ -36,8 +35,8 @@ def test_the_default_runs_every_router_and_is_then_cached(bench, tmp_path, monke
         assert row["mean_latency_s_ci"][0] <= row["mean_latency_s"] <= row["p99_latency_s"]
         assert (row["lengths"] == "oracle") == row["name"].endswith("_oracle")
         assert (row["predict_s"] > 0) == row["lengths"].startswith("resampled")
-    monkeypatch.setattr(Cluster, "run", None)
-    monkeypatch.setattr("lpp.reporting.routing.plot", lambda *_: None)
+    monkeypatch.setattr("lpp.experiments.routing.Parallel", None)
+    monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
     assert bench(*SMALL) == rows
 
 

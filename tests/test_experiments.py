@@ -13,7 +13,6 @@ from scripts import composed, run
 
 from lpp.data.datasets import DataSpec, load_splits
 from lpp.data.records import Query
-from lpp.engine import Engine
 from lpp.engine.loop import Loop
 from lpp.errors import UserError
 from lpp.experiments.config import check
@@ -33,27 +32,6 @@ TOP_LEVEL = [
     for o in OPTIONS
     if o.split("=")[0] in ("+exp", "model", "data", "predictor", "policy", "cost", "scale")
 ]
-
-
-@pytest.fixture
-def small(tiny_llama, tmp_path):
-    """Overrides for a tiny model on a user's file of 20 prompts."""
-    path = tmp_path / "prompts.txt"
-    path.write_text("\n".join(f"Prompt number {i}" for i in range(20)))
-    return [
-        f"model.name={tiny_llama}",
-        f"data.path={path}",
-        "max_tokens=24",
-        "model.dtype=float32",
-        "engine.kv_tokens=4096",
-        "scale.epochs=1",
-    ]
-
-
-@pytest.fixture
-def no_model(monkeypatch):
-    for name in ("runner", "tokenizer"):
-        monkeypatch.setattr(Engine, name, property(lambda _: pytest.fail("a model was loaded")))
 
 
 @pytest.mark.parametrize("option", TOP_LEVEL)
@@ -140,11 +118,11 @@ def test_the_ablation_runs_all_three_stages_from_an_empty_cache(small, tmp_path)
 def test_a_rerun_after_a_crash_keeps_the_finished_rows(small, tmp_path, monkeypatch):
     measure, measured = Bench._measure, []
 
-    def flaky(bench, name, *rest):
-        measured.append(name)
+    def flaky(bench, case, *rest):
+        measured.append(case.name)
         if measured == ["vanilla", "paper"]:
             raise KeyboardInterrupt
-        return measure(bench, name, *rest)
+        return measure(bench, case, *rest)
 
     monkeypatch.setattr(Bench, "_measure", flaky)
     options = [*small, "predictor=oracle", "backend=replay"]
@@ -181,7 +159,10 @@ def test_the_perception_experiment_gives_every_method_its_rows(small, tiny_llama
     run("eval_perception", tmp_path, *small, *options)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     methods = {"constant", "tfidf", "pia", "po", "pooling", "len_token", "lora", "probe"}
-    for table, extra in (("perception", set()), ("predictors", {"vanilla", "oracle"})):
+    for table, extra in (
+        ("perception", set()),
+        ("predictors", {"vanilla", "oracle", "oracle_max"}),
+    ):
         assert {row["name"] for row in rows if row["table"] == table} == methods | extra
     assert sum(row["table"] == "pia_against_po" for row in rows) == 4
     assert {path.stem for path in tmp_path.glob("*.png")} == {"predicted", "calibration", "spread"}
@@ -219,21 +200,6 @@ def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeyp
         monkeypatch.setattr(kind, "fit", lambda *_: pytest.fail("it trained a predictor"))
     rows = run("bench_schedule", tmp_path, "+exp=ablation", "backend=simulate", "data.limit=16")
     assert not any(row["unusable_predictions"] for row in rows.values())
-
-
-@pytest.fixture
-def paper_files(tmp_path, monkeypatch):
-    """Made-up files in the upstream formats. Prompt i has the greedy length i."""
-    (tmp_path / "alpaca_data.json").write_text(
-        json.dumps([{"instruction": f"Task {i}", "input": ""} for i in range(1, 65)])
-    )
-    for split, ids in (("train", range(33, 65)), ("val", range(1, 33))):
-        rows = [
-            {"id": str(i), "L_gt": 0, "L_t0.0": i, "L_t0.3": 5, "L_t0.5": 6, "L_t0.7": 7}
-            for i in ids
-        ]
-        (tmp_path / f"alpaca-{split}-10k-length.json").write_text(json.dumps(rows))
-    monkeypatch.setenv("LPP_DATA_DIR", str(tmp_path))
 
 
 def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, tmp_path):

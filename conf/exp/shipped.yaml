@@ -4,6 +4,7 @@ defaults:
   - /predictor@experiment.predictors.lora_max: lora
   - /predictor@experiment.predictors.lora_mean: lora
   - /predictor@experiment.predictors.lora_unbinned: lora
+  - /predictor@experiment.predictors.len_token: len_token
   - /predictor@experiment.predictors.probe: probe
   - _self_
 

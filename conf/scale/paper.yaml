@@ -10,6 +10,7 @@ scale:
   sample_limit: 10000
   live_limit: null
   simulate_sweeps: false
+  fetch_wild: true
   epochs: 3
   batch_size: 32
   learning_rate: 2.0e-5

@@ -3,6 +3,7 @@ name: quick
 sample_limit: 1024
 live_limit: 96
 simulate_sweeps: true
+fetch_wild: false
 # A small model with few examples needs larger steps than the paper's.
 epochs: 3
 batch_size: 16

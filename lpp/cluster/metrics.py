@@ -5,8 +5,18 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from lpp.cluster.simulation import Outcome
+from lpp.cluster.router import Router
+from lpp.cluster.simulation import Cluster, Outcome
+from lpp.cluster.workloads import Arrival
 from lpp.errors import UserError
+from lpp.scheduling import Policy
+
+
+def simulated(
+    cluster: Cluster, arrivals: Sequence[Arrival], router: Router, queue: Policy
+) -> dict[str, float]:
+    """One run. It is here so that a worker process has little to import."""
+    return measure(cluster.run(arrivals, router, queue), cluster.replicas)
 
 
 def measure(outcomes: Sequence[Outcome], replicas: int) -> dict[str, float]:

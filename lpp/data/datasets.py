@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 BUNDLED = Path(__file__).parent / "bundled"
 VICUNA, VICUNA_LIMIT = "lmsys/vicuna-7b-v1.1", 512  # what the paper's lengths were recorded with
+WILD = "seed_prompts_en.jsonl"
 
 
 @settings
@@ -35,6 +36,10 @@ class DataSpec:
     @property
     def is_paper(self) -> bool:
         return self.name == "alpaca_vicuna" and not (self.path or self.hub)
+
+    @property
+    def title(self) -> str:
+        return self.path.name if self.path else self.hub or self.name
 
 
 def load_splits(spec: DataSpec, for_scheduling: bool = False) -> Splits:
@@ -70,11 +75,15 @@ def _load(spec: DataSpec) -> Splits:
     train = _alpaca(tasks, "train", spec.is_paper)
     # As in the paper, predictors for the other prompt sets are trained on Alpaca.
     if spec.name == "wild":
-        return Splits(train, [_task(row) for row in _json_lines(fetch("seed_prompts_en.jsonl"))])
+        return Splits(train, wild_queries())
     if spec.name == "seed_tasks":
         rows = _json_lines(fetch("seed_tasks.jsonl"))
         return Splits(train, [_task(row | row["instances"][0]) for row in rows])
     return Splits(train, _alpaca(tasks, "val", spec.is_paper))
+
+
+def wild_queries() -> list[Query]:
+    return [_task(row) for row in _json_lines(fetch(WILD))]
 
 
 def _json_lines(path: Path) -> list[dict[str, Any]]:

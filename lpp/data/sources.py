@@ -25,12 +25,15 @@ SOURCES = {
 }
 
 
-def fetch(name: str) -> Path:
-    """The file from `LPP_DATA_DIR` if it is there, and otherwise from the cache or its source."""
+def locate(name: str) -> Path:
+    """The file in `LPP_DATA_DIR` if it is there, and otherwise its place in the cache."""
     if (folder := os.environ.get("LPP_DATA_DIR")) and (Path(folder) / name).is_file():
         return Path(folder) / name
-    path = cache_dir() / "downloads" / name
-    if not path.is_file():
+    return cache_dir() / "downloads" / name
+
+
+def fetch(name: str) -> Path:
+    if not (path := locate(name)).is_file():
         url = f"https://raw.githubusercontent.com/{SOURCES[name]}/{name}"
         log.info("Downloading %s", url)
         try:

@@ -14,19 +14,22 @@ from lpp.perception.metrics import accuracy
 from lpp.perception.pia import PerceptionInAdvance
 from lpp.perception.po import PerceptionOnly
 from lpp.perception.prompting import ask, encode
-from lpp.reporting.tables import ACCURACY, Column, Row, Table
+from lpp.reporting.tables import ACCURACY, PUBLISHED_ACCURACY, Column, Row, Table
 from lpp.scheduling import Forecast, SamplingParams
 from lpp.settings import Count, settings
 
 UNITS: tuple[Literal["words", "tokens"], ...] = ("words", "tokens")
 _COLUMNS = [
-    Column("name", "Method, unit, model"),
+    Column("method", "Method"),
+    Column("unit", "Unit"),
+    Column("model", "Model"),
     Column("n", "Scored", "d"),
     *ACCURACY,
     Column("kendall_tau", "Kendall tau", ".2f"),
     Column("unusable", "No number", ".0%"),
     Column("no_answer", "No answer", ".0%"),
-    Column("length_ratio", "Answer length against plain", ".2f"),
+    Column("length_ratio", "Length against plain", ".2f"),
+    *PUBLISHED_ACCURACY,
 ]
 
 
@@ -35,9 +38,9 @@ class AdvanceStudy:
     """Each model is scored against its own greedy answers."""
 
     models: list[str]
-    limit: Count = 175  # prompts; the paper's seed tasks are this many
+    limit: Count | None = 175  # prompts; the paper's seed tasks are this many
 
-    def run(self, run: Run) -> None:
+    def tables(self, run: Run) -> list[Table]:
         config = run.config
         data = replace(config.data, name="seed_tasks") if config.data.is_paper else config.data
         prompts = [query.prompt for query in run.eval_queries(data=data)[: self.limit]]
@@ -46,17 +49,20 @@ class AdvanceStudy:
             model = config.model if name == config.model.name else ModelSpec(name=name)
             engine = run.engine if model is config.model else Engine(model, config.engine)
             measure = partial(_study, engine, prompts, config.max_tokens)
-            rows += run.measured(("advance", model, revision(model), prompts), measure)
+            measured = run.measured(("advance", model, revision(model), prompts), measure)
+            setting = {"model": name, "data": f"{len(prompts)} prompts of {data.title}"}
+            rows += [row | run.setting("live") | setting for row in measured]
             engine.unload()
         note = "A prompt is scored where there is both a usable number and an answer."
-        first = [row for row in rows if row["name"].startswith("pia, words")]
-        for name, title, chosen in (
-            ("pia_by_model", "Perception in Advance by model: the paper's Table 1", first),
-            ("pia_against_po", "In advance against alone: the paper's Table 2", rows),
-        ):
-            run.report(
-                Table(name, f"{title} (live: {len(prompts)} prompts)", _COLUMNS, chosen, note)
-            )
+        first = [row for row in rows if (row["method"], row["unit"]) == ("pia", "words")]
+        return [
+            Table(
+                "pia_by_model", "Perception in Advance: the paper's Table 1", _COLUMNS, first, note
+            ),
+            Table(
+                "pia_against_po", "In advance or alone: the paper's Table 2", _COLUMNS, rows, note
+            ),
+        ]
 
 
 def _study(engine: Engine, prompts: Sequence[Prompt], limit: int) -> list[Row]:
@@ -77,18 +83,27 @@ def _study(engine: Engine, prompts: Sequence[Prompt], limit: int) -> list[Row]:
         with_pia, without = list(map(size, answers)), list(map(size, plain))
         both = [(a, b) for a, b in zip(with_pia, without, strict=True) if a and b]
         rows.append(
-            _row(f"pia, {unit}, {model}", estimates, with_pia, limit)
+            _row("pia", unit, model, estimates, with_pia, limit)
             | {"length_ratio": sum(a for a, _ in both) / sum(b for _, b in both) if both else None}
         )
-        rows.append(_row(f"po, {unit}, {model}", po.estimates(prompts), without, limit))
+        rows.append(_row("po", unit, model, po.estimates(prompts), without, limit))
     return rows
 
 
-def _row(name: str, estimates: Sequence[float | None], lengths: Sequence[int], limit: int) -> Row:
+def _row(
+    method: str,
+    unit: str,
+    model: str,
+    estimates: Sequence[float | None],
+    lengths: Sequence[int],
+    limit: int,
+) -> Row:
     forecasts = [Forecast.point(estimate, limit) for estimate in estimates]
     pairs = [(f.length, n) for f, n in zip(forecasts, lengths, strict=True) if f.usable and n]
     return {
-        "name": name,
+        "name": f"{method}, {unit}, {model}",
+        "method": method,
+        "unit": unit,
         **(accuracy(*zip(*pairs, strict=True)) if pairs else {"n": 0}),
         "unusable": fmean(not forecast.usable for forecast in forecasts),
         "no_answer": fmean(not length for length in lengths),

@@ -10,8 +10,9 @@ from tqdm import tqdm
 from lpp.engine import CostModel, Work, make_request
 from lpp.engine.loop import Loop
 from lpp.experiments.config import Experiment
-from lpp.experiments.environment import environment
+from lpp.experiments.environment import hardware
 from lpp.experiments.run import Run
+from lpp.reporting.published import ALWAYS_512
 from lpp.reporting.tables import Column, Table
 from lpp.scheduling import BlockPool, Continuous, SamplingParams
 from lpp.settings import settings
@@ -20,8 +21,6 @@ log = logging.getLogger(__name__)
 
 Timings = list[tuple[Work, float]]
 
-# Samples/s at each batch size when always generating 512 tokens, read off the paper's figure.
-AUTHORS = {1: 0.06, 2: 0.12, 4: 0.24, 8: 0.30, 16: 0.50, 32: 0.57, 64: 0.62}
 _AUTHORS_PROMPT = 60
 _VICUNA_PARAMETERS = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008)
 # The figure cannot tell a token's cost from its context's. This is the price at which a batch's
@@ -68,8 +67,7 @@ def _fit_here(run: Run) -> tuple[CostModel, Timings]:
             count -= len(loop.step())
             timings.append((loop.work, job.backend.now() - began))
     timings = timings[2:]  # the first job only warms up
-    machine = environment(with_torch=True)
-    device = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu']}"
+    device = hardware(run.config.engine.device)
     dtype = str(run.engine.runner.model.dtype).removeprefix("torch.")
     origin = f"{run.config.model.name.rpartition('/')[2]} in {dtype} on {device}"
     cost = CostModel.fit(timings, origin, run.engine.runner.memory.tokens)
@@ -78,7 +76,7 @@ def _fit_here(run: Run) -> tuple[CostModel, Timings]:
 
 def _fit_authors() -> tuple[CostModel, Timings]:
     timings = []
-    for rows, speed in AUTHORS.items():
+    for rows, speed in ALWAYS_512.items():
         tokens, keys = _AUTHORS_PROMPT + 511, sum(range(_AUTHORS_PROMPT, _AUTHORS_PROMPT + 512))
         timings.append((Work(steps=512, tokens=rows * tokens, keys=rows * keys), rows / speed))
     rest = [(replace(w, tokens=0), s - w.tokens * _AUTHORS_TOKEN_S) for w, s in timings]

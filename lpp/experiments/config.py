@@ -57,6 +57,7 @@ class Scale:
     epochs: Count
     batch_size: Count
     learning_rate: Positive
+    fetch_wild: bool = True  # for `+exp=paper`, which otherwise uses it only if it is at hand
 
 
 @settings

@@ -3,6 +3,7 @@
 import inspect
 import os
 import platform
+import sys
 from abc import ABC
 from functools import cache
 from importlib import metadata
@@ -14,7 +15,10 @@ import psutil
 import lpp
 from lpp.settings import digest
 
+_OUTSIDE = ("reporting", "commands", "cli.py", "llm.py")  # no measurement runs through these
 
+
+@cache
 def environment(with_torch: bool) -> dict[str, Any]:
     """Simulation has no need of torch, so it is asked about the device only `with_torch`."""
     facts: dict[str, Any] = {
@@ -34,9 +38,19 @@ def environment(with_torch: bool) -> dict[str, Any]:
     return facts
 
 
+def hardware(device: str) -> str:
+    """What `device` stands for on this machine, in words."""
+    machine = environment(with_torch="torch" in sys.modules)
+    if machine.get("gpu") and device != "cpu":
+        return machine["gpu"]
+    cores = machine.get("threads", machine["cores"])
+    return f"{cores} core{'s' * (cores > 1)} of {machine.get('cpu', platform.machine())}"
+
+
 def code_version(*objects: object) -> str:
-    """Changes with any edit to lpp, or to the classes of `objects`."""
-    return digest(_package_version(), [source_version(item) for item in objects if item])
+    """Changes with any edit to lpp's measuring code, or to the user's classes among `objects`."""
+    theirs = (item for item in objects if item and not type(item).__module__.startswith("lpp."))
+    return digest(_package_version(), list(map(source_version, theirs)))
 
 
 def source_version(item: object) -> str:
@@ -47,5 +61,6 @@ def source_version(item: object) -> str:
 
 @cache
 def _package_version() -> str:
-    files = sorted(Path(lpp.__file__).parent.rglob("*.py"))
-    return digest([file.read_text("utf-8") for file in files])
+    root = Path(lpp.__file__).parent
+    files = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] not in _OUTSIDE)
+    return digest([file.read_text("utf-8") for file in sorted(files)])

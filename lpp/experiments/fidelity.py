@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lpp.experiments.config import AnyPredictor, Experiment
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import COLUMNS, Bench, Case
+from lpp.experiments.scheduling import COLUMNS, Bench, Case, labels
 from lpp.reporting.tables import Column, Table
 from lpp.scheduling import Continuous, LengthAware, SequenceScheduling, Vanilla
 from lpp.settings import Count, settings
@@ -16,8 +16,8 @@ class Fidelity(Experiment):
     batch_sizes: list[Count]  # the paper's policy is replayed at the one that simulates fastest
 
     def run(self, run: Run) -> None:
-        replayed, simulated = Bench(run, "replay", Vanilla()), Bench(run, "simulate", Vanilla())
-        simulated.queries = replayed.queries
+        replayed = Bench(run, "replay", Vanilla())
+        simulated = Bench(run, "simulate", Vanilla()).on(replayed.queries)
         cases = [Case("vanilla", Vanilla())]
         for name, predictor in (("paper", run.config.predictor), ("paper_probe", self.probe)):
             sweep = [
@@ -29,18 +29,15 @@ class Fidelity(Experiment):
                 )
                 for size in self.batch_sizes
             ]
-            simulated.report(f"{name}_batches", f"Batch size, with {predictor.name}", sweep)
-            best = max(sweep, key=lambda case: simulated.row(case)["samples_per_s"])
-            cases.append(replace(best, name=name))
+            table = simulated.table(f"{name}_batches", f"Batch size, with {predictor.name}", sweep)
+            run.report(table)
+            speeds = [row["samples_per_s"] for row in table.rows]
+            cases.append(replace(sweep[speeds.index(max(speeds))], name=name))
         cases += [Case("continuous", Continuous()), Case("lpp", LengthAware(), self.probe)]
 
-        rows = [replayed.row(case) for case in cases]
-        for row, case in zip(rows, cases, strict=True):
-            row["simulated_time_ratio"] = (
-                row["samples_per_s"] / simulated.row(case)["samples_per_s"]
-            )
+        rows = replayed.rows(cases)
+        for row, expected in zip(rows, simulated.rows(cases), strict=True):
+            row["simulated_time_ratio"] = row["samples_per_s"] / expected["samples_per_s"]
         ratio = Column("simulated_time_ratio", "Simulated over replayed time", ".2f")
-        columns = [Column("name", "Name"), Column("batch_size", "Batch size"), *COLUMNS, ratio]
-        run.report(
-            Table("fidelity", f"Policies at their best ({replayed.describe()})", columns, rows)
-        )
+        columns = [Column("name", "Name"), *labels(cases), *COLUMNS, ratio]
+        run.report(Table("fidelity", "Policies at their best", columns, rows))

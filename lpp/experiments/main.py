@@ -9,6 +9,7 @@ from typing import Any, cast
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -18,6 +19,10 @@ from lpp.experiments.perception import Perception
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Comparison
 from lpp.experiments.training import Training
+from lpp.reporting.console import show
+from lpp.reporting.gather import gather
+from lpp.reporting.report import PAGE, write_report
+from lpp.reporting.results import FILE, Results
 from lpp.reporting.tables import Row
 
 # An installed package has `conf` inside it; a checkout has it alongside.
@@ -26,8 +31,14 @@ CONF = "pkg://lpp.conf" if (Path(__file__).parents[1] / "conf").is_dir() else st
 
 
 def main(script: str, argv: list[str]) -> None:
+    swept: list[Path] = []
+
     def task(composed: DictConfig) -> None:
-        execute(script, composed, Path(HydraConfig.get().runtime.output_dir))
+        hydra_config = HydraConfig.get()
+        out = Path(hydra_config.runtime.output_dir)
+        execute(script, composed, out)
+        if hydra_config.mode == RunMode.MULTIRUN:
+            swept.append(out)
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lpp").setLevel(logging.INFO)
@@ -39,6 +50,8 @@ def main(script: str, argv: list[str]) -> None:
         sys.exit(f"error: {_one_line(error)}")
     except KeyboardInterrupt:
         sys.exit("interrupted; the same command goes on from what was finished")
+    if len(swept) > 1:
+        _gather(swept)
 
 
 def execute(script: str, composed: DictConfig, out: Path) -> list[Row]:
@@ -47,7 +60,16 @@ def execute(script: str, composed: DictConfig, out: Path) -> list[Row]:
     config = check(raw | {"out": out})
     with Run(config, raw, script) as run:
         _experiment(script, config).run(run)
-    return run.rows
+    return run.results.rows
+
+
+def _gather(outs: list[Path]) -> None:
+    gathered = gather({out.name: Results.read(out / FILE) for out in outs})
+    for table in gathered.tables:
+        show(table)
+    folder = Path(os.path.commonpath(outs))
+    write_report(gathered, folder)
+    logging.getLogger(__name__).info("\nThe whole sweep is in %s", folder / PAGE)
 
 
 def _experiment(script: str, config: Config) -> Experiment:

@@ -3,40 +3,39 @@
 import time
 from dataclasses import field
 from functools import partial
+from statistics import fmean
 
 from lpp.data.records import Query
 from lpp.experiments.advance import AdvanceStudy
+from lpp.experiments.cases import Cases
 from lpp.experiments.config import AnyPredictor, Experiment
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import Bench, Case
+from lpp.experiments.scheduling import Bench, sweep_backend
 from lpp.perception import Predictor
 from lpp.perception.metrics import accuracy, coverage
 from lpp.perception.oracle import Oracle
-from lpp.perception.po import PerceptionOnly
 from lpp.reporting import published
-from lpp.reporting.tables import ACCURACY, Column, Row, Table
-from lpp.scheduling import SequenceScheduling, Vanilla
+from lpp.reporting.results import Chart
+from lpp.reporting.tables import ACCURACY, PUBLISHED_ACCURACY, Column, Row, Table, caption
 from lpp.settings import settings
 
 AUTHORS_ROWS = 1008  # the validation rows that the paper's script scores
+_POINTS = 2000  # in a scatter plot
 LEVELS = [round(0.05 * i, 2) for i in range(1, 20)]
 
-_COLUMNS = [
+COLUMNS = [
     Column("name", "Predictor"),
     Column("n", "Prompts", "d"),
     *ACCURACY,
-    Column("error_interval", "Error, 95%", ".0f"),
     Column("kendall_tau", "Kendall tau", ".2f"),
     Column("underestimated", "Under", ".0%"),
     Column("unusable", "No number", ".0%"),
     *(Column(f"coverage_{q}", f"In q{q}", ".1%") for q in (50, 80, 90)),
     Column("ms_per_query", "ms/query", ".2f"),
     Column("train_s", "Train s", ".0f"),
-    Column("published_error", "Published error"),
-    Column("published_acc50", "Published Acc-50", ".0%"),
-    Column("published_acc100", "Published Acc-100", ".0%"),
+    *PUBLISHED_ACCURACY,
 ]
-_NOT_LIKE = (
+NOT_LIKE = (
     "Published figures read prompts with Vicuna-7B itself. lora answers with a length rounded up "
     "to its cell, as in the paper, where the other trained predictors answer with a median."
 )
@@ -50,33 +49,45 @@ class Perception(Experiment):
 
     def run(self, run: Run) -> None:
         if self.advance:
-            self.advance.run(run)
+            run.report(*self.advance.tables(run))
         config = run.config
         predictors = self.predictors or {config.predictor.name: config.predictor}
-        queries = run.sampler.label(run.eval_queries())
-        scores = {}
-        for name, predictor in predictors.items():
-            inputs = (predictor, run.predictor_version(predictor), queries)
-            measure = partial(_score, run, predictor, queries)
-            scores[name] = run.measured(inputs, measure, real=predictor.reads_with_model)
-
-        longest = [max(query.lengths) for query in queries]
-        rows = [
-            {"name": name, **accuracy(score["predicted"], longest), **score["row"]}
-            for name, score in scores.items()
-        ]
+        rows, charts = scores(run, predictors)
         if config.data.is_paper:
-            rows = [row | published.PERCEPTION.get(row["name"], {}) for row in rows]
-            for name, score in scores.items() if len(queries) > AUTHORS_ROWS else ():
-                first = accuracy(score["predicted"][:AUTHORS_ROWS], longest[:AUTHORS_ROWS])
-                rows.append({"name": f"{name}_first_{AUTHORS_ROWS}", **first})
-        title = f"Perceiving the lengths of {run.lengths_model}: the paper's Table 3 (live)"
-        run.report(
-            Table("perception", title, _COLUMNS, rows, _NOT_LIKE if config.data.is_paper else "")
-        )
-        _draw(run, scores, queries)
+            rows = published.beside(rows, published.PERCEPTION)
+        note = NOT_LIKE if config.data.is_paper else ""
+        title = "Perceiving length: the paper's Table 3"
+        run.report(Table("perception", title, COLUMNS, rows, note), *charts)
         if self.schedule:
-            _schedule(run, predictors)
+            cases = Cases(config, config.predictor, config.predictor)
+            real = {name: p for name, p in predictors.items() if name != "oracle"}
+            every = [cases.vanilla, *cases.by_predictor(real), *cases.oracles()]
+            bench = Bench(run, sweep_backend(config), cases.vanilla.policy)
+            title = "Scheduling by predictor: the paper's Table 4"
+            run.report(bench.table("predictors", title, every))
+
+
+def scores(run: Run, predictors: dict[str, Predictor]) -> tuple[list[Row], list[Chart]]:
+    queries, scored = run.sampler.label(run.eval_queries()), {}
+    for name, predictor in predictors.items():
+        inputs = (predictor, run.predictor_version(predictor), queries)
+        measure = partial(_score, run, predictor, queries)
+        scored[name] = run.measured(inputs, measure, real=predictor.reads_with_model)
+
+    config, longest = run.config, [max(query.lengths) for query in queries]
+    data = f"{config.data.title}, with the lengths of {run.lengths_model}"
+    setting = run.setting("live") | {"model": None, "data": data}
+    rows, first_rows = [], []
+    for name, score in scored.items():
+        predictor, predicted = predictors[name], score["predicted"]
+        own = setting
+        if predictor.reads_with_model:
+            own = setting | {"model": predictor.reader_spec(config.model).name}
+        rows.append({"name": name, **accuracy(predicted, longest), **score["row"], **own})
+        if config.data.is_paper and len(queries) > AUTHORS_ROWS:
+            first = accuracy(predicted[:AUTHORS_ROWS], longest[:AUTHORS_ROWS])
+            first_rows.append({"name": f"{name}_first_{AUTHORS_ROWS}", **first, **own})
+    return rows + first_rows, _charts(scored, queries, config.max_tokens, setting)
 
 
 def _score(run: Run, settings: Predictor, queries: list[Query]) -> Row:
@@ -102,27 +113,18 @@ def _score(run: Run, settings: Predictor, queries: list[Query]) -> Row:
     }
 
 
-def _draw(run: Run, scores: dict[str, Row], queries: list[Query]) -> None:
-    from lpp.reporting import perception_figures as figures
-
-    lengths, limit = [query.lengths for query in queries], run.config.max_tokens
-    predicted = {name: score["predicted"] for name, score in scores.items()}
-    figures.predicted_against_actual(
-        predicted, list(map(max, lengths)), limit, run.out / "predicted.png"
-    )
-    figures.spread(lengths, run.out / "spread.png")
-    if covered := {name: score["covered"] for name, score in scores.items() if score["covered"]}:
-        figures.calibration(LEVELS, covered, run.out / "calibration.png")
-
-
-def _schedule(run: Run, predictors: dict[str, Predictor]) -> None:
-    config = run.config
-    backend = config.backend or ("simulate" if config.scale.simulate_sweeps else None)
-    cases = [Case("vanilla", Vanilla())]
-    for name, predictor in (predictors | {"oracle": Oracle()}).items():
-        # As in the authors' repository: an untuned model's guess is no place to cut a batch.
-        trusted = not isinstance(predictor, PerceptionOnly)
-        cases.append(Case(name, SequenceScheduling(fcr=trusted, vbs=trusted), predictor))
-    Bench(run, backend, Vanilla()).report(
-        "predictors", "Scheduling by predictor: the paper's Table 4", cases
-    )
+def _charts(scored: dict[str, Row], queries: list[Query], limit: int, setting: Row) -> list[Chart]:
+    shown, note = [query.lengths for query in queries[:_POINTS]], caption(setting)
+    if len(queries) > _POINTS:
+        note += f" The first {_POINTS:,} prompts are drawn."
+    estimates = {name: score["predicted"][:_POINTS] for name, score in scored.items()}
+    against = {"estimates": estimates, "actual": list(map(max, shown)), "limit": limit}
+    spread = {"means": list(map(fmean, shown)), "ranges": [max(n) - min(n) for n in shown]}
+    charts = [
+        Chart("predicted", "Predicted against real length", against, note),
+        Chart("spread", "How far responses to one prompt differ", spread, note),
+    ]
+    if covered := {name: score["covered"] for name, score in scored.items() if score["covered"]}:
+        data = {"levels": LEVELS, "covered": covered}
+        charts.append(Chart("calibration", "Calibration of quantiles", data, caption(setting)))
+    return charts

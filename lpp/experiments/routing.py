@@ -1,16 +1,17 @@
 """`+exp=routing`: routers against each other on a simulated cluster, over rates and seeds."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import field, replace
 from statistics import fmean
 from typing import Annotated, Literal
 
+from joblib import Parallel, cpu_count, delayed
 from pydantic import Field
 from tqdm import tqdm
 
 from lpp.cluster import Cluster, LeastOutstanding, Router
-from lpp.cluster.metrics import highest_rate, interval, measure
-from lpp.cluster.workloads import Arrival
+from lpp.cluster.metrics import highest_rate, interval, simulated
 from lpp.engine import CostModel
 from lpp.errors import UserError
 from lpp.experiments.config import AnyPolicy, AnyPredictor, Built, Experiment
@@ -18,7 +19,9 @@ from lpp.experiments.environment import code_version
 from lpp.experiments.routing_workloads import Paper, Trace, Workload
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
+from lpp.reporting import published
 from lpp.reporting import routing as reporting
+from lpp.reporting.console import show
 from lpp.reporting.tables import Row
 from lpp.scheduling import Continuous, Forecast
 from lpp.settings import Count, Positive, settings
@@ -27,10 +30,10 @@ log = logging.getLogger(__name__)
 
 Rates = Annotated[list[Positive], Field(min_length=1)]
 Runs = list[dict[str, float]]  # one for each seed
+Trial = tuple["Contender", Predictor | None, int]  # with its seed
 
 BASELINE = "preble"
 _COMPARED = ("mean_latency_s", "p99_latency_s", "mean_latency_per_token_s")
-_PUBLISHED = {64: -0.1431, 128: -0.2889}  # preble_length against preble, on 8 GPUs
 _FLOOD = 1e4  # requests/s
 
 
@@ -72,6 +75,12 @@ class Routing(Experiment):
     def run(self, run: Run) -> None:
         if run.config.backend not in (None, "simulate"):
             raise UserError("backend: routing is simulated; lpp generate --replicas runs real ones")
+        rows = self.rows(run)
+        run.report(reporting.results(rows), reporting.chart(rows))
+        for table in reporting.comparisons(rows, self.target_s):
+            show(table)
+
+    def rows(self, run: Run) -> list[Row]:
         sweep = _Sweep(self, run)
         rates = self.rates or sweep.workload.rates or sweep.rates_up_to_saturation()
         rows = [row for rate in sorted(set(rates)) for row in sweep.rows(rate)]
@@ -82,10 +91,13 @@ class Routing(Experiment):
                 rows += sweep.rows(rate)
         for row in rows:
             row["highest_rate"] = self._held(rows, row["name"])
-        title = f"{sweep.workload.name} (simulated: {self.replicas} x {self.cost.origin})"
-        run.report(reporting.results(rows, title))
-        reporting.analyse(rows, self.target_s)
-        reporting.plot(rows, title, run.out / "routing.png")
+        setting = {
+            "model": self.cost.origin.partition(" on ")[0],
+            "hardware": f"{self.replicas} replicas of a cost model of {self.cost.origin}",
+            "data": f"the workload {sweep.workload.name}",
+            "repeats": len(sweep.seeds),
+        }
+        return [row | setting for row in rows]
 
     def _held(self, rows: list[Row], name: str) -> float | None:
         curve = [(row["rate"], row["mean_latency_s"]) for row in rows if row["name"] == name]
@@ -110,17 +122,17 @@ class _Sweep:
 
     def rates_up_to_saturation(self) -> list[float]:
         """Saturation is the rate at which a plain router finishes requests sent all at once."""
-        flooded = self._run(Contender(router=LeastOutstanding()), None, _FLOOD, self.seeds[0])
+        (flooded,) = self._runs(
+            [(Contender(router=LeastOutstanding()), None, self.seeds[0])], _FLOOD
+        )
         log.info("The cluster saturates at about %.3g requests/s", flooded["throughput"])
         return [_rounded(load * flooded["throughput"], 2) for load in self.experiment.loads]
 
     def rows(self, rate: float) -> list[Row]:
         routers = self.experiment.routers
-        names = tqdm(routers, f"{rate:g} requests/s", unit="router", leave=False, disable=None)
-        runs = {
-            name: [self._run(routers[name], self._predictor(name), rate, s) for s in self.seeds]
-            for name in names
-        }
+        trials = [(routers[name], self._predictor(name), s) for name in routers for s in self.seeds]
+        figures = iter(self._runs(trials, rate))
+        runs = {name: [next(figures) for _ in self.seeds] for name in routers}
         return [self._row(name, rate, runs) for name in routers]
 
     def _row(self, name: str, rate: float, runs: dict[str, Runs]) -> Row:
@@ -145,11 +157,9 @@ class _Sweep:
                 "best_other": best,
                 **_change("vs_best_other", "mean_latency_s", own, runs[best]),
             }
-        if name.startswith("preble_length") and (self.workload, self.cluster.replicas) == (
-            Paper(),
-            8,
-        ):
-            row["published_vs_preble"] = _PUBLISHED.get(rate)  # type: ignore[call-overload]
+        as_published = self.workload == Paper() and self.cluster.replicas == 8
+        if as_published and name.startswith("preble_length"):
+            row["published_vs_preble"] = published.ROUTING.get(rate)
         return row
 
     def _predictor(self, name: str) -> Predictor | None:
@@ -157,25 +167,35 @@ class _Sweep:
             return None
         return self.experiment.predictors.get(name, self.run.config.predictor)
 
-    def _run(
-        self, contender: Contender, predictor: Predictor | None, rate: float, seed: int
-    ) -> dict[str, float]:
-        def simulate() -> dict[str, float]:
-            outcomes = self.cluster.run(arrivals(), contender.router, contender.queue)
-            return measure(outcomes, self.cluster.replicas)
+    def _runs(self, trials: list[Trial], rate: float) -> Runs:
+        """Those that are not in the cache are simulated on all the cores."""
 
-        def arrivals() -> list[Arrival]:
-            if predictor:
-                return self.workload.predicted(rate, seed, predictor, self.cluster.cost)
-            plain = self.workload.arrivals(rate, seed)
-            if contender.lengths == "oracle":
-                return [replace(arrival, forecast=Forecast(arrival.length)) for arrival in plain]
-            return plain
+        def simulate(missing: list[int]) -> Iterable[dict[str, float]]:
+            tasks = (self._task(rate, *trials[i]) for i in missing)
+            done = Parallel(min(cpu_count(), len(missing)), return_as="generator")(tasks)
+            return tqdm(done, f"{rate:g} requests/s", len(missing), False, unit="run", disable=None)
 
+        inputs = [self._inputs(rate, *trial) for trial in trials]
+        return self.run.measured_together(inputs, simulate, real=False)
+
+    def _inputs(
+        self, rate: float, contender: Contender, predictor: Predictor | None, seed: int
+    ) -> object:
         # The user's own router or queue is outside the package's code version.
         code = code_version(contender.router, contender.queue, self.workload, self.cluster.cost)
-        inputs = self.cluster, self.workload, self.workload.inputs(predictor), contender, code
-        return self.run.measured((*inputs, rate, seed), simulate, real=False)
+        shared = self.cluster, self.workload, self.workload.inputs(predictor)
+        return *shared, contender, code, rate, seed
+
+    def _task(
+        self, rate: float, contender: Contender, predictor: Predictor | None, seed: int
+    ) -> object:
+        if predictor:
+            arrivals = self.workload.predicted(rate, seed, predictor, self.cluster.cost)
+        else:
+            arrivals = self.workload.arrivals(rate, seed)
+        if contender.lengths == "oracle":
+            arrivals = [replace(each, forecast=Forecast(each.length)) for each in arrivals]
+        return delayed(simulated)(self.cluster, arrivals, contender.router, contender.queue)
 
 
 def _change(name: str, key: str, own: Runs, other: Runs) -> Row:

@@ -1,10 +1,9 @@
 """One run: its engine and data, the stages that it asks for, and where its results go."""
 
 import copy
-import json
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,19 +17,22 @@ from lpp.data.datasets import BUNDLED, VICUNA, DataSpec, load_splits
 from lpp.data.records import Query
 from lpp.engine import Engine
 from lpp.engine.hub import folder_version, revision
+from lpp.engine.spec import BackendName
 from lpp.experiments.config import Config
-from lpp.experiments.environment import code_version, environment, source_version
+from lpp.experiments.environment import code_version, environment, hardware, source_version
 from lpp.experiments.lengths import Sampler
 from lpp.experiments.store import Store
 from lpp.perception import Predictor, load_predictor, train_predictor
 from lpp.perception.saved import FORMAT, Recipe, find_predictor
-from lpp.reporting.tables import Column, Row, Table, show
-from lpp.reporting.tracking import Tracker
+from lpp.reporting.console import show
+from lpp.reporting.report import PAGE, write_report
+from lpp.reporting.results import FILE, Chart, Results
+from lpp.reporting.tables import Column, Row, Table
+from lpp.reporting.tracking import Tracker, WandbSpec
 from lpp.settings import cache_dir, digest
 
 log = logging.getLogger(__name__)
 
-RESULTS_FORMAT = 1
 SHIPPED_PREDICTORS = BUNDLED / "predictors"
 
 
@@ -42,20 +44,24 @@ class Run:
         self.sampler = Sampler(
             self.engine, config.max_tokens, config.seed, config.use_shipped, config.replicas
         )
-        self.rows: list[Row] = []
-        self._raw, self._script = raw, script
+        self.results, self._script = Results(raw), script
         self._measured: dict[str, Any] = {}
+        self._reused = False
         self._predictors: dict[str, Predictor] = {}
+        self._folders: dict[str, Path] = {}
 
     def __enter__(self) -> Self:
         self.out.mkdir(parents=True, exist_ok=True)
-        self.tracker = Tracker(self.config.wandb, self._script, self._raw, self.out)
+        self.tracker = Tracker(self.config.wandb, self._script, self.results.config, self.out)
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self.tracker.finish(failed=error_type is not None)
-        if self.rows:
-            log.info("Results are in %s", self.out / "results.json")
+        if self.results.tables and not error_type:
+            write_report(self.results, self.out)
+            log.info("\nResults are in %s, and drawn in %s", self.out / FILE, self.out / PAGE)
+        if self._reused:
+            log.info("Some timings were kept from an earlier run; rerun=true measures them again")
 
     @property
     def lengths_model(self) -> str:
@@ -93,6 +99,11 @@ class Run:
 
     def predictor_folder(self, settings: Predictor) -> Path:
         """The predictor as shipped or cached; it is trained if it is neither."""
+        if (key := digest(settings)) not in self._folders:
+            self._folders[key] = self._found_or_trained(settings)
+        return self._folders[key]
+
+    def _found_or_trained(self, settings: Predictor) -> Path:
         config = self.config
         recipe = Recipe(
             queries=self.train_queries if settings.learns else [],
@@ -115,7 +126,7 @@ class Run:
                     log.info(
                         "Stage 2: training %s on %d prompts", settings.name, len(recipe.queries)
                     )
-                track = partial(self.tracker.log, prefix=f"train/{settings.name}")
+                track = partial(self.tracker.training, settings.name)
                 with staged(folder) as draft:
                     train_predictor(copy.copy(settings), self.engine, recipe, draft, track)
         return folder
@@ -125,39 +136,56 @@ class Run:
         return folder_version(self.predictor_folder(settings))
 
     def measured(self, inputs: Any, measure: Callable[[], Any], real: bool = True) -> Any:
-        """`measure()`, or its JSON result from an earlier run of the same code on the same inputs.
+        """`measure()`, or its JSON result from an earlier run of this code on these inputs."""
+        return self.measured_together([inputs], lambda _: [measure()], real)[0]
+
+    def measured_together(
+        self, inputs: Sequence[Any], measure: Callable[[list[int]], Iterable[Any]], real: bool
+    ) -> list[Any]:
+        """A result for each of `inputs`. `measure` is given the places of those not in the cache.
 
         The model and the sampling settings count as inputs; if `real`, so does the machine.
         """
-        config = self.config
-        machine = (environment(with_torch=True), revision(config.model)) if real else None
-        code = code_version(config.policy, config.predictor, config.experiment)
-        shared = replace(
-            config, experiment=None, out=Path(), rerun=False, wandb=type(config.wandb)()
-        )
-        key, store = digest(inputs, shared, machine, code), Store("results")
-        if key not in self._measured:
-            if not config.rerun and (stored := store.get([key])):
-                if real:
-                    log.info("  kept from an earlier run; rerun=true measures it again")
-                self._measured |= stored
-            else:
-                self._measured[key] = measure()
-                store.put(key, self._measured[key])
-        return self._measured[key]
+        common = self._settings, self._machine if real else None
+        keys, store = [digest(item, common) for item in inputs], Store("results")
+        if (new := [key for key in keys if key not in self._measured]) and not self.config.rerun:
+            self._measured |= (stored := store.get(new))
+            self._reused |= real and bool(stored)
+        if missing := [i for i, key in enumerate(keys) if key not in self._measured]:
+            for i, result in zip(missing, measure(missing), strict=True):
+                self._measured[keys[i]] = result
+                store.put(keys[i], result)
+        return [self._measured[key] for key in keys]
 
-    def report(self, table: Table) -> None:
-        """Print a table, log it, and add its rows to `results.json`."""
-        show(table)
-        self.tracker.table(table)
-        for row in table.rows:
-            self.tracker.log(row, f"{table.name}/{row['name']}")
-            self.rows.append({"table": table.name, **row})
-        results = {
-            "format": RESULTS_FORMAT,
-            "config": self._raw,
-            "environment": environment(with_torch="torch" in sys.modules),
-            "rows": self.rows,
-        }
-        with staged(self.out / "results.json") as draft:
-            draft.write_text(json.dumps(results, indent=2, allow_nan=False) + "\n")
+    @cached_property
+    def _settings(self) -> str:
+        config = self.config
+        code = code_version(config.policy, config.predictor, config.experiment)
+        unrelated = {"experiment": None, "out": Path(), "rerun": False, "wandb": WandbSpec()}
+        return digest(replace(config, **unrelated), code)  # type: ignore[arg-type]
+
+    @cached_property
+    def _machine(self) -> str:
+        return digest(environment(with_torch=True), revision(self.config.model))
+
+    def setting(self, backend: BackendName) -> Row:
+        """Where a figure on `backend` comes from."""
+        config, cost = self.config, self.config.engine.cost
+        if backend == "simulate" and cost:
+            model, machine = self.lengths_model, f"a cost model of {cost.origin}"
+        else:
+            model, machine = config.model.name, hardware(config.engine.device)
+        return {"backend": backend, "model": model, "hardware": machine}
+
+    def report(self, *parts: Table | Chart) -> None:
+        """Add tables and figures to `results.json`. A table is also printed and logged."""
+        for part in parts:
+            if isinstance(part, Chart):
+                self.results.figures.append(part)
+            else:
+                show(part)
+                self.tracker.table(part)
+                self.results.tables.append(part)
+        self.results.environment = environment(with_torch="torch" in sys.modules)
+        self.results.wandb = self.tracker.logged
+        self.results.write(self.out)

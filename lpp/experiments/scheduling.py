@@ -1,19 +1,21 @@
 """Stage 3: answer the evaluation prompts under a policy, and measure it as the paper does."""
 
-import logging
-from collections.abc import Sequence
+import copy
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median, median_low
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from lpp.data.records import TEMPERATURES, Query
 from lpp.engine import Job, Work
-from lpp.engine.backends import LateForecasts
+from lpp.engine.backends import Backend, LateForecasts
 from lpp.engine.spec import BackendName
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
-from lpp.experiments.config import Experiment
+from lpp.experiments.config import Config, Experiment
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
 from lpp.perception.oracle import Oracle
@@ -22,19 +24,17 @@ from lpp.reporting.tables import Column, Row, Table
 from lpp.scheduling import Continuous, Forecast, Policy, Request, Vanilla
 from lpp.settings import digest, settings
 
-log = logging.getLogger(__name__)
-
 _TITLES = {"fcr": "FCR", "vbs": "VBS"}
 COLUMNS = [
-    Column("samples_per_s", "Samples/s", ".2f"),
-    Column("speedup", "Speed-up", ".2f"),
+    Column("samples_per_s", "Samples/s", ".2f", "samples_per_s_range"),
+    Column("speedup", "Speed-up", ".2f", "speedup_range"),
     Column("avg_length", "Avg. length", ".0f"),
     Column("effective_token_ratio", "Effective", ".1%"),
     Column("recompute_ratio", "Recomputed", ".1%"),
     Column("decode_steps", "Steps", "d"),
     Column("predict_s", "Predict s", ".2f"),
     Column("unusable_predictions", "No number", "d"),
-    Column("published_speedup", "Published speed-up", ".2f"),
+    Column("published_speedup", "Speed-up", ".2f"),
 ]
 
 
@@ -48,89 +48,86 @@ class Case:
     labels: Row = field(default_factory=dict)  # columns that describe it
 
 
-class Bench:
-    """The evaluation prompts on one backend. Speed-ups are over `baseline` on the same."""
+class Served(NamedTuple):
+    requests: list[Request]
+    job: Job
+    predict_s: float
+    seconds: float  # with prediction
 
-    def __init__(self, run: Run, backend: BackendName | None, baseline: Policy) -> None:
+
+class Bench:
+    """The evaluation prompts on one backend. Speed-ups are over `baseline` on the same.
+
+    Each repeat after the first takes the prompts in another order, and a row has the medians.
+    """
+
+    def __init__(
+        self, run: Run, backend: BackendName | None, baseline: Policy, repeats: int = 1
+    ) -> None:
         config = run.config
         # Another model's recorded lengths can only be replayed.
         self._own_lengths = run.lengths_model == config.model.name
         self.backend = backend or ("live" if self._own_lengths else "replay")
-        self.run, self.baseline = run, baseline
-        limit = None if self.backend == "simulate" else config.scale.live_limit
-        self.queries = run.eval_queries(for_scheduling=True)[: config.data.limit or limit]
-        if self.backend != "live":
-            self.queries = run.sampler.label(self.queries)
+        self.run, self.baseline, self.repeats = run, baseline, repeats
         self._forecasts: dict[str, tuple[list[Forecast], float]] = {}
+        limit = None if self.backend == "simulate" else config.scale.live_limit
+        self._take(run.eval_queries(True)[: config.data.limit or limit], config.data.title)
 
-    def report(self, name: str, title: str, cases: Sequence[Case], note: str = "") -> None:
-        rows = [self.row(case) for case in cases]
+    def on(self, queries: Sequence[Query], source: str | None = None) -> "Bench":
+        """The same bench, on other prompts."""
+        other = copy.copy(self)
+        other._take(queries, source or self._source)
+        return other
+
+    def _take(self, queries: Sequence[Query], source: str) -> None:
+        self.queries = list(queries) if self.backend == "live" else self.run.sampler.label(queries)
+        self._source, self._digest = source, digest(self.queries)
+
+    @property
+    def setting(self) -> Row:
+        data = f"{len(self.queries):,} prompts of {self._source}"
+        return self.run.setting(self.backend) | {"data": data, "repeats": self.repeats}
+
+    def table(self, name: str, title: str, cases: Sequence[Case], note: str = "") -> Table:
+        rows = self.rows(cases)
         if self.run.config.data.is_paper:
-            for row, case in zip(rows, cases, strict=True):
-                # The paper gave true lengths to one row only.
-                if isinstance(case.predictor, Oracle) == (case.name == "oracle"):
-                    row["published_speedup"] = published.SPEEDUP.get(case.name)
-        labels = [
-            Column(key, _TITLES.get(key, key.replace("_", " ").capitalize()))
-            for key in cases[-1].labels
+            rows = published.beside(rows, published.SCHEDULING)
+        return Table(name, title, [Column("name", "Name"), *labels(cases), *COLUMNS], rows, note)
+
+    def rows(self, cases: Sequence[Case]) -> list[Row]:
+        # Repeats are interleaved, so that a slow spell of the machine falls on every row alike.
+        cases, repeats = [Case("vanilla", self.baseline), *cases], range(self.repeats)
+        baseline, *measured = zip(
+            *([self._cached(c, r) for c in cases] for r in repeats), strict=True
+        )
+        return [self._row(*pair, baseline) for pair in zip(cases[1:], measured, strict=True)]
+
+    def _row(self, case: Case, runs: Sequence[Row], baseline: Sequence[Row]) -> Row:
+        runs = [
+            run | {"speedup": run["samples_per_s"] / plain["samples_per_s"]}
+            for run, plain in zip(runs, baseline, strict=True)
         ]
-        columns = [Column("name", "Name"), *labels, *COLUMNS]
-        self.run.report(Table(name, f"{title} ({self.describe()})", columns, rows, note))
+        predictor = case.predictor if case.policy.uses_forecasts else None
+        row = {"name": case.name, "predictor": predictor and predictor.name, **case.labels}
+        for key in runs[0]:
+            values = [run[key] for run in runs]
+            row[key] = median(values) if isinstance(values[0], float) else median_low(values)
+            if key in ("samples_per_s", "speedup") and min(values) < max(values):
+                row[f"{key}_range"] = [min(values), max(values)]
+        return row | {"unusable_predictions": row["unusable_predictions"] or None} | self.setting
 
-    def describe(self) -> str:
-        config = self.run.config
-        if self.backend == "simulate" and config.engine.cost:
-            return f"simulated: {len(self.queries)} prompts, {config.engine.cost.origin}"
-        how = "live" if self.backend == "live" else "replayed"
-        return f"{how}: {len(self.queries)} prompts, {config.model.name}"
-
-    def row(self, case: Case) -> Row:
-        row, baseline = self._cached(case), self._cached(Case("vanilla", self.baseline))
-        speedup = row["samples_per_s"] / baseline["samples_per_s"]
-        return {
-            "name": case.name,
-            "backend": self.backend,
-            **case.labels,
-            **row,
-            "speedup": speedup,
-        }
-
-    def _cached(self, case: Case) -> Row:
+    def recall(self, what: object, case: Case, measure: Callable[[], Any]) -> Any:
+        """`measure()` of `case` on these prompts, through the run's cache."""
         predictor = case.predictor if case.policy.uses_forecasts else None
         trained = self.run.predictor_version(predictor) if predictor else None
-        inputs = (self.backend, self.queries, case.policy, predictor, trained)
-        real = self.backend != "simulate"
-        return self.run.measured(
-            inputs, lambda: self._measure(case.name, case.policy, predictor), real
-        )
+        inputs = (what, self.backend, self._digest, case.policy, predictor, trained)
+        return self.run.measured(inputs, measure, real=self.backend != "simulate")
 
-    def _measure(self, name: str, policy: Policy, settings: Predictor | None) -> Row:
-        engine, simulated = self.run.engine, self.backend == "simulate"
-        predictor = self._predictor(settings) if settings else None
-        lengths = None if self.backend == "live" else dict(enumerate(self.lengths(self.queries)))
-        requests = self._requests()
-        if not simulated:
-            self._warm_up(predictor)
-        job = engine.job(policy, self.backend, lengths)
+    def _cached(self, case: Case, repeat: int) -> Row:
+        return self.recall(repeat, case, lambda: self._measure(case, repeat))
 
-        predict_s = 0.0
-        if predictor and simulated:
-            predict_s = self._simulate_forecasts(predictor, job, requests)
-        elif predictor:
-            predictor.predict_s = 0.0
-            pairs = zip((query.prompt for query in self.queries), requests, strict=True)
-            requests = predictor.forecasting(job, engine, pairs)  # type: ignore[assignment]
-        done = tqdm(
-            job.run(requests),
-            name,
-            len(self.queries),
-            unit="answer",
-            leave=False,
-            disable=simulated,
-        )
-        if not (answered := [request for request in done if not request.error]):
-            raise UserError("the model could answer none of the prompts")
-        seconds = job.seconds + predict_s  # a real job's own time includes its forecasts
+    def _measure(self, case: Case, repeat: int) -> Row:
+        answered, job, predict_s, seconds = self.serve(case, repeat)
         return {
             "n": len(answered),
             "samples_per_s": len(answered) / seconds,
@@ -139,17 +136,45 @@ class Bench:
             / sum(r.generated for r in answered),
             "recompute_ratio": fmean(r.recomputed for r in answered),
             "decode_steps": job.work.steps,
-            "predict_s": predictor.predict_s if predictor and not simulated else predict_s,
-            "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast)
-            or None,
+            "predict_s": predict_s,
+            "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast),
         }
 
-    def _requests(self) -> list[Request]:
+    def serve(
+        self, case: Case, repeat: int = 0, wrap: Callable[[Backend], Backend] = lambda same: same
+    ) -> Served:
+        """Answer the prompts once, on the backend that `wrap` makes of the bench's own."""
+        engine, simulated = self.run.engine, self.backend == "simulate"
+        predictor = self._predictor(case) if case.policy.uses_forecasts else None
+        lengths = None if self.backend == "live" else dict(enumerate(self.lengths(self.queries)))
+        requests = self._requests(self.queries)
+        if repeat:
+            random.Random(f"{self.run.config.seed} {repeat}").shuffle(requests)
+        if not simulated:
+            self._warm_up(predictor)
+        job = engine.job(case.policy, self.backend, lengths)
+
+        ahead_s = 0.0  # a real job's own time includes its forecasts
+        if predictor and simulated:
+            ahead_s = self._simulate_forecasts(predictor, job, requests)
+        elif predictor:
+            predictor.predict_s = 0.0
+            pairs = [(self.queries[request.id].prompt, request) for request in requests]
+            requests = predictor.forecasting(job, engine, pairs)  # type: ignore[assignment]
+        job.backend = wrap(job.backend)
+        count = len(self.queries)
+        done = tqdm(job.run(requests), case.name, count, False, unit="answer", disable=simulated)
+        if not (answered := [request for request in done if not request.error]):
+            raise UserError("the model could answer none of the prompts")
+        predict_s = predictor.predict_s if predictor and not simulated else ahead_s
+        return Served(answered, job, predict_s, job.seconds + ahead_s)
+
+    def _requests(self, queries: list[Query]) -> list[Request]:
         run = self.run
         encode = approximate_tokens if self.backend == "simulate" else run.engine.tokenizer.encode
         return [
             run.sampler.request(i, query.prompt, encode, run.config.temperature)
-            for i, query in enumerate(self.queries)
+            for i, query in enumerate(queries)
         ]
 
     def lengths(self, queries: list[Query]) -> list[int]:
@@ -160,8 +185,8 @@ class Bench:
             raise UserError(f"temperature: lengths are recorded only at {TEMPERATURES}")
         return [query.lengths[TEMPERATURES.index(temperature)] for query in queries]
 
-    def _predictor(self, settings: Predictor) -> Predictor:
-        predictor = self.run.predictor(settings)
+    def _predictor(self, case: Case) -> Predictor | None:
+        predictor = case.predictor and self.run.predictor(case.predictor)
         if isinstance(predictor, Oracle):
             queries = self.queries
             if self.backend == "live":
@@ -174,7 +199,7 @@ class Bench:
         """Loading and compiling belong to no row."""
         if predictor:
             predictor.warm_up()
-        requests = self._requests()[:4]
+        requests = self._requests(self.queries[:4])
         lengths = {request.id: 4 for request in requests}
         list(self.run.engine.job(Continuous(), "replay", lengths).run(requests))
 
@@ -182,7 +207,7 @@ class Bench:
         """Give the requests real forecasts, and return the cost model's price for making them."""
         cost = self.run.config.engine.cost
         assert cost
-        if (key := digest(predictor)) not in self._forecasts:
+        if (key := digest(predictor, self._digest)) not in self._forecasts:
             predictor.work = Work()
             forecasts = predictor.predict([query.prompt for query in self.queries])
             seconds = cost.seconds(predictor.work)
@@ -195,9 +220,21 @@ class Bench:
         if tail := predictor.tail_read(job, self.run.engine):
             job.backend = LateForecasts(job.backend, forecasts)
             seconds = cost.seconds(Work(tokens=len(requests)))  # its head is smaller than the model
-        for request, forecast in zip(requests, forecasts, strict=True):
-            request.forecast, request.observed = (None, tail) if tail else (forecast, 1)
+        for request in requests:
+            request.forecast, request.observed = (
+                (None, tail) if tail else (forecasts[request.id], 1)
+            )
         return seconds
+
+
+def sweep_backend(config: Config) -> BackendName | None:
+    """For tables of many rows, which a laptop would take too long to run."""
+    return config.backend or ("simulate" if config.scale.simulate_sweeps else None)
+
+
+def labels(cases: Sequence[Case]) -> list[Column]:
+    keys = dict.fromkeys(key for case in cases for key in case.labels)
+    return [Column(key, _TITLES.get(key, key.replace("_", " ").capitalize())) for key in keys]
 
 
 @settings
@@ -210,4 +247,4 @@ class Comparison(Experiment):
             Case("vanilla", Vanilla()),
             Case(config.policy_name, config.policy, config.predictor),
         ]
-        Bench(run, config.backend, Vanilla()).report("scheduling", "Scheduling", cases)
+        run.report(Bench(run, config.backend, Vanilla()).table("scheduling", "Scheduling", cases))

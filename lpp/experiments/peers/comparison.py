@@ -65,11 +65,11 @@ class Peers(Experiment):
 
     def run(self, run: Run) -> None:
         tried = self.cuda if pick_device(run.config.engine.device).type == "cuda" else self.cpu
-        workload, description = self._workload(run)
+        workload, setting = self._workload(run)
         failures: dict[str, str] = {}
         runs: dict[str, list[Row]] = {}
         for name in dict.fromkeys(["lpp", *(self.only or tried)]):
-            trials = [_time(run, name, setting, workload, 0) for setting in tried[name]]
+            trials = [_time(run, name, option, workload, 0) for option in tried[name]]
             if finished := [trial for trial in trials if "seconds" in trial]:
                 runs[name] = [min(finished, key=lambda trial: trial["seconds"])]
             else:
@@ -80,12 +80,13 @@ class Peers(Experiment):
             for name, trials in runs.items():
                 trials.append(_time(run, name, trials[0]["setting"], workload, repeat))
 
-        rows = [_row(name, trials, runs["lpp"], workload) for name, trials in runs.items()]
+        rows = [
+            _row(name, trials, runs["lpp"], workload) | setting for name, trials in runs.items()
+        ]
         note = " ".join(f"Could not run {name}: {why}." for name, why in failures.items())
-        title = f"Peers, median of {self.repeats} ({description})"
-        run.report(Table("peers", title, _COLUMNS, rows, note))
+        run.report(Table("peers", "Peers", _COLUMNS, rows, note))
 
-    def _workload(self, run: Run) -> tuple[Workload, str]:
+    def _workload(self, run: Run) -> tuple[Workload, Row]:
         bench, tokenizer = Bench(run, "replay", Vanilla()), run.engine.tokenizer
         prompts = [tokenizer.encode(query.prompt) for query in bench.queries]
         if self.prompt_tokens:
@@ -96,7 +97,8 @@ class Peers(Experiment):
         lengths = [min(length, run.config.max_tokens) for length in bench.lengths(bench.queries)]
         run.engine.unload()  # if stage 1 had to load it
         sizes = f"{sum(map(len, prompts)):,} tokens in and {sum(lengths):,} out"
-        return Workload(prompts, lengths, run.config.temperature), f"{bench.describe()}, {sizes}"
+        own = {"data": f"{bench.setting['data']}, {sizes}", "repeats": self.repeats}
+        return Workload(prompts, lengths, run.config.temperature), bench.setting | own
 
 
 def _time(run: Run, name: str, setting: Setting, workload: Workload, repeat: int) -> Row:
@@ -149,7 +151,6 @@ def _row(name: str, trials: list[Row], ours: list[Row], workload: Workload) -> R
     same = [a == b for a, b in zip(first["first_tokens"], ours[0]["first_tokens"], strict=True)]
     return {
         "name": name,
-        "backend": "replay",
         "samples_per_s": count / seconds,
         "spread": [count / max(times(trials)), count / min(times(trials))],
         "lpp_lead": seconds / median(times(ours)),

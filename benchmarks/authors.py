@@ -1,0 +1,115 @@
+"""Why simulated gains differ from the paper's Tables 4 and 5: python benchmarks/authors.py
+
+Each column adds one trait of the authors' code to the column before it.
+"""
+
+import random
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from omegaconf import OmegaConf
+from policy import lengths_of, requests_for
+
+from lpp.data.datasets import VICUNA, VICUNA_LIMIT, DataSpec, load_splits
+from lpp.data.records import Query
+from lpp.engine import CostModel, Engine, Job, ModelSpec, Work
+from lpp.engine.backends import Simulate
+from lpp.engine.job import Memory
+from lpp.perception import load_predictor, train_predictor
+from lpp.perception.saved import Recipe
+from lpp.perception.stand_in import StandIn
+from lpp.reporting import published
+from lpp.scheduling import Forecast, Limits, Request, SequenceScheduling, Step, Vanilla
+from lpp.scheduling.static import StaticBatch
+from lpp.settings import settings
+
+COST = CostModel(**OmegaConf.load(Path(__file__).parents[1] / "conf/cost/authors_vicuna_7b.yaml"))
+SIZES = {50: 256, 100: 128, 150: 64, 200: 32}  # their batch size for each cell; longer ones get 16
+TRAITS = ("their sizes", "padding", "their FCR")
+
+
+@settings
+class Theirs(SequenceScheduling):
+    tabled: bool = False
+    swap: object = None  # called with the requests that are about to be recomputed
+
+    def plan(self) -> list[StaticBatch]:
+        if self.failed and callable(self.swap):
+            self.swap(self.failed)
+        return super().plan()
+
+    def _size(self, length: int, limit: int) -> int:
+        tabled = SIZES.get(self._round_up(length), self.batch_size)
+        return tabled if self.tabled else super()._size(length, limit)
+
+
+class Padded(Simulate):
+    """Every row is as long as the batch's longest prompt, and none shares a prefix."""
+
+    def _seconds(self, step: Step, work: Work) -> float:
+        rows, first = len(step.requests), step.requests[0]
+        width = max(request.prompt_len for request in step.requests)
+        if not first.generated:
+            return self._cost.seconds(Work(1, rows * width, rows, rows * width))
+        padding = sum(width - request.prompt_len for request in step.requests)
+        return self._cost.seconds(replace(work, keys=work.keys + padding * work.steps))
+
+
+def seconds(
+    queries: list[Query],
+    forecasts: list[Forecast] | None,
+    traits: tuple[str, ...],
+    **switches: bool,
+) -> float:
+    lengths, requests = lengths_of(queries, 0.0), requests_for(queries)
+    rng, every = random.Random(0), list(lengths.values())
+
+    def swap(failed: list[Request]) -> None:
+        """Their code looks failures up in the wrong order, and so recomputes other prompts."""
+        lengths.update((request.id, rng.choice(every)) for request in failed)
+
+    policy = Vanilla()
+    if forecasts:
+        faults = {"tabled": "their sizes" in traits, "swap": "their FCR" in traits and swap}
+        policy = Theirs(**faults, **switches)
+        for request, forecast in zip(requests, forecasts, strict=True):
+            request.forecast = forecast
+    backend = (Padded if "padding" in traits else Simulate)(COST, lengths)
+    job = Job(policy, backend, Limits(256, 1 << 20), Memory(COST.kv_tokens))
+    list(job.run(requests))
+    return job.seconds
+
+
+def stand_in(train: list[Query], queries: list[Query], target: str) -> tuple[list[Forecast], float]:
+    """Its forecasts, and their price."""
+    with tempfile.TemporaryDirectory() as folder:
+        recipe, engine = Recipe(train, VICUNA, VICUNA_LIMIT), Engine(ModelSpec(name=VICUNA))
+        train_predictor(StandIn(target=target), engine, recipe, Path(folder))
+        predictor = load_predictor(folder)
+    return predictor.predict([query.prompt for query in queries]), COST.seconds(predictor.work)
+
+
+def main() -> None:
+    splits = load_splits(DataSpec(name="alpaca_vicuna"), for_scheduling=True)
+    queries = splits.eval
+    longest, mean = (stand_in(splits.train, queries, target) for target in ("max", "mean"))
+    rows = {
+        "oracle": ([Forecast(query.lengths[0]) for query in queries], 0.0, {}),
+        "oracle_max": ([Forecast(max(query.lengths)) for query in queries], 0.0, {}),
+        "mean_target": (*mean, {}),
+    }
+    for name in published.TABLE_5:
+        rows[name] = (*longest, {switch: switch in name for switch in ("binning", "fcr", "vbs")})
+    columns = [TRAITS[:count] for count in range(len(TRAITS) + 1)]
+    vanilla = [seconds(queries, None, traits) for traits in columns]
+    print("Speed-up over vanilla", "lpp", *TRAITS, "published", sep=" | ")
+    for name, (forecasts, price, switches) in rows.items():
+        times = (price + seconds(queries, forecasts, traits, **switches) for traits in columns)
+        gains = (f"{plain / time:.2f}" for plain, time in zip(vanilla, times, strict=True))
+        theirs = published.SCHEDULING.get(name, {}).get("published_speedup", "")
+        print(name, *gains, theirs, sep=" | ")
+
+
+if __name__ == "__main__":
+    main()

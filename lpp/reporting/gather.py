@@ -1,0 +1,69 @@
+"""Several runs, such as a sweep's, as one set of tables."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from lpp.reporting.results import Results
+from lpp.reporting.tables import Column, Row, Table
+
+_NO_SETTING = ("out", "rerun", "wandb")
+
+
+def gather(runs: Mapping[str, Results]) -> Results:
+    """Tables of one name are joined, with a column for each setting in which the runs differ.
+
+    Figures stay with their own runs.
+    """
+    labels = _differences({name: dict(_leaves(run.config)) for name, run in runs.items()})
+    leading = [Column(key, key.removesuffix("._target_")) for key in next(iter(labels.values()))]
+    alike: dict[str, list[Table]] = {}
+    for name, run in runs.items():
+        for table in run.tables:
+            rows = [row | labels[name] for row in table.rows]
+            alike.setdefault(table.name, []).append(replace(table, rows=rows))
+    return Results(config={}, tables=[_joined(tables, leading) for tables in alike.values()])
+
+
+def _joined(tables: list[Table], leading: list[Column]) -> Table:
+    tables = [table for table in tables if table.rows] or tables
+    columns = {c.key: c for c in [*leading, *(c for table in tables for c in table.columns)]}
+    rows = [row for table in tables for row in table.rows]
+    measured = {row.get("name") for row in rows}
+    return replace(
+        tables[0],
+        title="; ".join(dict.fromkeys(table.title for table in tables)),
+        columns=list(columns.values()),
+        rows=rows,
+        note=" ".join(dict.fromkeys(table.note for table in tables)).strip(),
+        unmeasured=[row for row in tables[0].unmeasured if row.get("name") not in measured],
+    )
+
+
+def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if prefix + key in _NO_SETTING:
+            continue
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif key == "_target_":
+            yield prefix + key, str(value).rpartition(".")[2]
+        else:
+            yield prefix + key, json.dumps(value) if isinstance(value, list) else value
+
+
+def _differences(configs: Mapping[str, Row]) -> dict[str, Row]:
+    every = dict.fromkeys(key for config in configs.values() for key in config)
+    keys = [key for key in every if _differs(key, configs.values())]
+    labels = {name: {key: config.get(key) for key in keys} for name, config in configs.items()}
+    if len({str(label) for label in labels.values()}) < len(labels):
+        return {name: {"run": name, **label} for name, label in labels.items()}
+    return labels
+
+
+def _differs(key: str, configs: Iterable[Row]) -> bool:
+    """A class's own setting counts only if it differs between runs of one class."""
+    kind = f"{key.rpartition('.')[0]}._target_"
+    pairs = {(key == kind or config.get(kind), config.get(key)) for config in configs}
+    return len(pairs) > len({kind for kind, _ in pairs})
