@@ -8,12 +8,12 @@ from typing import Any, cast
 
 from lpp.cluster.replicas import Replicas
 from lpp.data.records import Prompt
-from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_request
+from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_request, suited
 from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
 from lpp.perception import load_predictor
-from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams, Vanilla
+from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams
 from lpp.scheduling.request import FinishReason
 
 __all__ = ["LLM", "Output", "SamplingParams"]
@@ -79,9 +79,8 @@ class LLM:
         if self.predictor:
             self.predictor.warm_up()  # before the KV cache takes the rest of the GPU
         self.server = self.engine if replicas == 1 else Replicas(spec, limits, replicas)
-        # A padded batch cannot take in new rows, so the plain path does best with static ones.
         paged = backend == "simulate" or self.server.paged
-        self.policy = policy or (LengthAware() if paged else Vanilla())
+        self.policy = policy or suited(LengthAware(), paged)
 
     def generate(
         self,

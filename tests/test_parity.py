@@ -6,8 +6,10 @@ import torch
 from reference import POLICIES, answer, engine_for, greedy, random_prompts
 
 from lpp import SamplingParams
+from lpp.engine import ModelSpec
 from lpp.engine.kernels.cpu import CpuKernels
 from lpp.engine.kernels.plain import Kernels
+from lpp.engine.loading import load_model
 from lpp.scheduling import Continuous, SequenceScheduling
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,3 +115,12 @@ def test_cuda_graphs_give_transformers_tokens(case, tmp_path):
     for policy in POLICIES:
         requests = answer(engine, policy, prompts, SamplingParams(max_tokens=24))
         assert [r.response for r in requests] == greedy(name, prompts, 24)
+
+
+def test_four_bits_take_widths_that_bitsandbytes_cannot_repack(tiny_llama):
+    tokens, cpu = torch.tensor(random_prompts()[:1]), torch.device("cpu")
+    exact, quantized = (
+        load_model(ModelSpec(name=tiny_llama, dtype="float32", quantization=bits), cpu)(tokens)
+        for bits in (None, "4bit")
+    )
+    assert torch.cosine_similarity(exact.logits, quantized.logits, dim=2).mean() > 0.85

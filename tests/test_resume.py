@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import re
+import shutil
 import signal
 import sqlite3
 import sys
@@ -197,3 +198,14 @@ def test_deleting_the_output_starts_again(out):
     write(out, [0, 2], {"--seed": 0})
     out.unlink()
     assert write(out, range(3), {"--seed": 1}) == [0, 1, 2]
+
+
+def test_an_output_inside_the_models_folder_resumes(job, tiny_llama, tmp_path, monkeypatch):
+    arguments, clean = job
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    arguments = [*arguments, "--model", str(model), "-o", str(model / "out.jsonl")]
+    with monkeypatch.context() as patch:
+        patch.setattr(OutputFile, "add", after(50, lambda: signal.raise_signal(signal.SIGINT)))
+        assert main(arguments) == 130
+    assert main(arguments) == 3
+    assert (model / "out.jsonl").read_bytes() == clean

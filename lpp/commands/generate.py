@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from lpp.commands import openai_batch
 from lpp.commands.file_job import FileJob, Result, Rows, extended
+from lpp.commands.output import job_files
 from lpp.data.files import Row
 from lpp.data.records import Prompt
 from lpp.engine import ModelSpec
@@ -37,7 +38,7 @@ def run(args: Namespace) -> int:
     job = FileJob(args.input, args.output, args.column)
     settings = {
         "command": "generate",
-        "model": revision(ModelSpec(name=args.model)),
+        "model": revision(ModelSpec(name=args.model), ignored=job_files(args.output)),
         **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _ANSWER_OPTIONS},
     }
     return job.run(settings, partial(_answer, args, params), counted)

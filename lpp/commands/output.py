@@ -60,11 +60,16 @@ class OutputFile:
         self.journal.forget_lost(rows)
 
 
+def job_files(output: Path) -> list[Path]:
+    """The output, its journal, and what SQLite keeps beside that."""
+    path, endings = output.resolve(), ("", ".journal", ".journal-wal", ".journal-journal")
+    return [path.with_name(path.name + ending) for ending in endings]
+
+
 @contextmanager
 def open_output(path: Path, settings: dict[str, Any]) -> Iterator[OutputFile]:
     """`settings` names all that the rows depend on: only a job with the same ones may resume."""
-    path = path.resolve()
-    beside = path.with_name(f"{path.name}.journal")
+    path, beside, *_ = job_files(path)
     foreign = UserError(
         f"{path} exists, and no journal shows that lpp wrote it; choose another output name, "
         "or delete it"

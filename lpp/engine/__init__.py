@@ -4,7 +4,7 @@ Importing this package does not import torch, so simulation starts at once.
 """
 
 from lpp.engine.cost import CostModel, Work
-from lpp.engine.engine import Engine
+from lpp.engine.engine import Engine, suited
 from lpp.engine.job import Job, encoded_request, make_request
 from lpp.engine.spec import EngineSpec, ModelSpec
 
@@ -17,4 +17,5 @@ __all__ = [
     "Work",
     "encoded_request",
     "make_request",
+    "suited",
 ]

@@ -9,10 +9,15 @@ from lpp.engine.job import Job, Memory
 from lpp.engine.spec import BackendName, EngineSpec, ModelSpec
 from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
-from lpp.scheduling import Limits, Policy
+from lpp.scheduling import Limits, Policy, Vanilla
 
 if TYPE_CHECKING:
     from lpp.engine.runner import Runner
+
+
+def suited(policy: Policy, paged: bool) -> Policy:
+    """A padded batch cannot take in new rows, so a model that is not paged gets static ones."""
+    return policy if paged else Vanilla()
 
 
 class Engine:

@@ -1,6 +1,6 @@
 """Finding a model's files, on the hub or in a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,17 +22,17 @@ def fetching(name: str) -> Iterator[None]:
         ) from error
 
 
-def folder_version(folder: Path) -> str:
-    files = sorted(path for path in folder.iterdir() if path.is_file())
+def folder_version(folder: Path, ignored: Collection[Path] = ()) -> str:
+    files = sorted(p for p in folder.iterdir() if p.is_file() and p.resolve() not in ignored)
     return digest([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
-def revision(model: ModelSpec) -> str | None:
+def revision(model: ModelSpec, ignored: Collection[Path] = ()) -> str | None:
     """Something that changes whenever the weights behind the model's name do."""
     if model.random_config:
         return None
     if model.is_folder:
-        return folder_version(Path(model.name))
+        return folder_version(Path(model.name), ignored)
     from huggingface_hub import hf_hub_download
 
     with fetching(model.name):

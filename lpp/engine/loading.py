@@ -73,6 +73,15 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_compute_dtype=dtype,
             )
-        return AutoModelForCausalLM.from_pretrained(
+        model = AutoModelForCausalLM.from_pretrained(
             spec.name, dtype=dtype, device_map={"": device}, **options
-        ).eval()
+        )
+    for layer in repacking_layers(model):
+        if layer.in_features % 64 or layer.out_features % 32:  # the repacking would fail
+            layer.support_avx512bf16_for_cpu = False
+    return model.eval()
+
+
+def repacking_layers(model: Any) -> list[Any]:
+    """The 4-bit layers that bitsandbytes would repack for this CPU on their first evaluation."""
+    return [m for m in model.modules() if getattr(m, "support_avx512bf16_for_cpu", False)]

@@ -14,11 +14,11 @@ from tqdm import tqdm
 from lpp.cluster.replicas import Replicas
 from lpp.data.datasets import BUNDLED
 from lpp.data.records import TEMPERATURES, Messages, Prompt, Query
-from lpp.engine import Engine, encoded_request
+from lpp.engine import Engine, encoded_request, suited
 from lpp.engine.hub import revision
 from lpp.errors import UserError
 from lpp.experiments.store import Store
-from lpp.scheduling import Continuous, Request, SamplingParams, Vanilla
+from lpp.scheduling import Continuous, Request, SamplingParams
 from lpp.settings import digest, plain
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class Sampler:
                         i * count + j, prompt, self.engine.tokenizer.encode, temperature
                     )
 
-        job = server.job(Continuous() if server.paged else Vanilla())
+        job = server.job(suited(Continuous(), server.paged))
         finished: dict[int, list[Request]] = defaultdict(list)
         for request in job.run(requests(), window=4096):
             index = request.id // count

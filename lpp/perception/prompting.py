@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import cast
 
 from lpp.data.records import Messages, Prompt, text_of, token_ids
-from lpp.engine import Engine, Work, make_request
+from lpp.engine import Engine, Work, make_request, suited
 from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
-from lpp.scheduling import Continuous, SamplingParams, Vanilla
+from lpp.scheduling import Continuous, SamplingParams
 
 MAX_TOKENS = 512  # of a prompt that a predictor reads: its start and its end
 
@@ -40,7 +40,7 @@ def ask(
     engine: Engine, prompts: Sequence[list[int]], params: SamplingParams
 ) -> tuple[list[str], Work]:
     """The model's reply to each prompt, and the work that it took."""
-    job = engine.job(Continuous() if engine.paged else Vanilla())
+    job = engine.job(suited(Continuous(), engine.paged))
     done = job.run(make_request(i, tokens, params) for i, tokens in enumerate(prompts))
     return [engine.tokenizer.decode(r.response) for r in sorted(done, key=lambda r: r.id)], job.work
 
