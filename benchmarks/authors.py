@@ -26,7 +26,7 @@ from lpp.settings import settings
 
 COST = CostModel(**OmegaConf.load(Path(__file__).parents[1] / "conf/cost/authors_vicuna_7b.yaml"))
 SIZES = {50: 256, 100: 128, 150: 64, 200: 32}  # their batch size for each cell; longer ones get 16
-TRAITS = ("their sizes", "padding", "their FCR")
+TRAITS = ("their VBS", "padding", "their FCR")
 
 
 @settings
@@ -37,11 +37,18 @@ class Theirs(SequenceScheduling):
     def plan(self) -> list[StaticBatch]:
         if self.failed and callable(self.swap):
             self.swap(self.failed)
-        return super().plan()
+        return self._by_table() if self.tabled and self.vbs and not self.failed else super().plan()
 
-    def _size(self, length: int, limit: int) -> int:
-        tabled = SIZES.get(self._round_up(length), self.batch_size)
-        return tabled if self.tabled else super()._size(length, limit)
+    def _by_table(self) -> list[StaticBatch]:
+        """A cell's last batch joins the next cell if it is less than half full."""
+        group, batches, left = self.take(self.group_size), [], []
+        for cell in sorted({self._round_up(self._length(request)) for request in group}):
+            rows = [r for r in group if self._round_up(self._length(r)) == cell] + left
+            size = SIZES.get(cell, self.batch_size)
+            cut = [rows[i : i + size] for i in range(0, len(rows), size)]
+            left = cut.pop() if len(cut[-1]) < max(size // 2, self.batch_size) else []
+            batches += [StaticBatch(batch, cell) for batch in cut]
+        return [*batches, StaticBatch(left, cell)] if left else batches
 
 
 class Padded(Simulate):
@@ -71,7 +78,7 @@ def seconds(
 
     policy = Vanilla()
     if forecasts:
-        faults = {"tabled": "their sizes" in traits, "swap": "their FCR" in traits and swap}
+        faults = {"tabled": "their VBS" in traits, "swap": "their FCR" in traits and swap}
         policy = Theirs(**faults, **switches)
         for request, forecast in zip(requests, forecasts, strict=True):
             request.forecast = forecast

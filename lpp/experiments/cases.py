@@ -43,7 +43,7 @@ class Cases:
         return cases
 
     def oracles(self) -> list[Case]:
-        """Knowing the very response, or the longest of four, which is the paper's label."""
+        """Knowing the very response, or, as in the paper, the longest of four."""
         return [
             Case("oracle", self.paper, Oracle()),
             Case("oracle_max", self.paper, Oracle(target="max")),

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from transformers import get_cosine_schedule_with_warmup
 
 from lpp.engine.fused import FAMILIES
-from lpp.engine.loading import import_bitsandbytes, load_model, pick_device
+from lpp.engine.loading import import_bitsandbytes, load_model, pick_device, repacking_layers
 from lpp.perception.predictor import Log, Predictor
 from lpp.scheduling.blocks import common
 from lpp.settings import Count, Positive, Share, settings
@@ -101,10 +101,8 @@ class LoraTuned(Tuned):
         model = load_model(self.engine.model, pick_device(self.engine.spec.device))
         if model.device.type == "cpu":
             model.set_attn_implementation("eager")  # on short rows, its backward pass is far faster
-        for module in model.modules():
-            # Left on, the first evaluation repacks a 4-bit weight and later gradients are lost.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        for layer in repacking_layers(model):
+            layer.support_avx512bf16_for_cpu = False  # or gradients through it would then be lost
         # Other architectures get peft's choice, which is their equivalent.
         named = any(name.endswith(".q_proj") for name, _ in model.named_modules())
         targets = ["q_proj", "v_proj"] if named else None

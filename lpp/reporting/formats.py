@@ -71,7 +71,7 @@ def _no_formula(value: Any) -> Any:
 
 
 def latex(table: Table) -> str:
-    """A `table` environment that needs only the package booktabs."""
+    """A `table` environment that needs booktabs. With graphicx, it shrinks to fit the line."""
     columns = table.shown()
     lines = [
         r"\begin{table}",
@@ -81,7 +81,12 @@ def latex(table: Table) -> str:
     ]
     if columns:
         sides = "".join("r" if table.is_numeric(column) else "l" for column in columns)
-        lines += [rf"\begin{{tabular}}{{{sides}}}", r"\toprule"]
+        lines += [
+            r"\providecommand{\resizebox}[3]{#3}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{sides}}}",
+            r"\toprule",
+        ]
         if published := sum(column.published for column in columns):
             ours = len(columns) - published
             lines += [
@@ -89,25 +94,23 @@ def latex(table: Table) -> str:
                 rf"\cmidrule(l){{{ours + 1}-{len(columns)}}}",
             ]
         lines += [_latex_row([column.title for column in columns]), r"\midrule"]
-        lines += [*map(_latex_row, table.cells()), r"\bottomrule", r"\end{tabular}"]
+        lines += [*map(_latex_row, table.cells()), r"\bottomrule", r"\end{tabular}}"]
     if table.note:
         lines.append(rf"\par\smallskip{{\footnotesize {_latex(table.note)}\par}}")
     return "\n".join([*lines, r"\end{table}"]) + "\n"
 
 
 def latex_document(tables: Sequence[Table]) -> str:
-    """All the tables, each on a page that is large enough for any of them."""
-    width = max(_width(table) for table in tables)
-    height = max(len(table.rows) + len(table.unmeasured) for table in tables)
+    """All the tables, on pages that are long enough for any of them."""
+    rows = max(len(table.rows) + len(table.unmeasured) for table in tables)
     body = "\\clearpage\n".join(map(latex, tables))
     return "\n".join(
         [
             r"\documentclass{article}",
             r"\usepackage[T1]{fontenc}",
-            r"\usepackage{lmodern,booktabs,caption,geometry}",
-            rf"\geometry{{margin=10mm,paperwidth={min(5000, max(210, 30 + 2 * width))}mm,"
-            rf"paperheight={min(5000, 90 + 4 * height)}mm}}",
-            r"\captionsetup{labelformat=empty}",
+            r"\usepackage{lmodern,booktabs,graphicx,geometry}",
+            rf"\geometry{{margin=10mm,paperwidth=250mm,paperheight={min(5000, 70 + 4 * rows)}mm}}",
+            r"\setlength{\belowcaptionskip}{4pt}",
             r"\pagestyle{empty}",
             # pdfLaTeX stops at a letter that it has no font for, so that one is given by number.
             *(
@@ -120,12 +123,6 @@ def latex_document(tables: Sequence[Table]) -> str:
             body + "\\end{document}\n",
         ]
     )
-
-
-def _width(table: Table) -> int:
-    """In characters."""
-    lines = [[column.title for column in table.shown()], *table.cells()]
-    return sum(2 + max(map(len, cells)) for cells in zip(*lines, strict=True))
 
 
 def _latex_row(cells: Sequence[str]) -> str:

@@ -7,12 +7,12 @@ from lpp.reporting import published
 from lpp.reporting.tables import ACCURACY, PUBLISHED_ACCURACY, Column, Row, Table
 
 _TITLES = {
-    "table1": "Table 1: Perception in Advance, by model",
-    "table2": "Table 2: perceiving in advance or alone",
-    "table3": "Table 3: accuracy of length perception",
-    "table4": "Table 4: sequence scheduling, by predictor",
-    "table5": "Table 5: binning, FCR and VBS",
-    "table6": "Table 6: sequence scheduling on Instruction-in-the-Wild",
+    "table1": "Perception in Advance, by model: the paper's Table 1",
+    "table2": "Perceiving in advance or alone: the paper's Table 2",
+    "table3": "Accuracy of length perception: the paper's Table 3",
+    "table4": "Sequence scheduling, by predictor: the paper's Table 4",
+    "table5": "Binning, FCR and VBS: the paper's Table 5",
+    "table6": "Sequence scheduling on Instruction-in-the-Wild: the paper's Table 6",
     "policies": "Sequence scheduling against continuous batching",
     "after_continuous": "What length prediction adds to continuous batching",
     "routing": "Routing on prefixes and output lengths",

@@ -20,8 +20,7 @@ TABLE_4 = _cells(
     _SPEED,
     {
         "vanilla": (1.22, None, 377),
-        # Its average length suggests that the paper's "ground truth" is the longest of four.
-        **dict.fromkeys(("oracle", "oracle_max"), (2.52, 2.07, 201)),
+        "oracle_max": (2.52, 2.07, 201),  # "ground truth" in the authors' code: the longest of four
         "pooling": (1.96, 1.61, 216),
         "len_token": (2.10, 1.72, 210),
         "po": (1.40, 1.15, 328),
@@ -55,7 +54,7 @@ def beside(rows: Iterable[Row], cells: Cells) -> list[Row]:
     """The paper gave true lengths to one row only, so no other that has them is like its own."""
     return [
         row
-        if row.get("predictor") == "oracle" and not row["name"].startswith("oracle")
+        if row.get("predictor") == "oracle" and row["name"] != "oracle_max"
         else row | cells.get(row["name"], {})
         for row in rows
     ]

@@ -44,11 +44,8 @@ class SequenceScheduling(Vanilla):
             return True  # so a cell's small remainder merges into the next cell
         length = self._length(request)
         same_cell = self._round_up(length) == self._round_up(self._length(batch[-1]))
-        return self.vbs and same_cell and len(batch) < self._size(length, request.limit)
-
-    def _size(self, length: int, limit: int) -> int:
-        """B = B0 * L0 / L. The paper prints this ratio upside down."""
-        return self.batch_size * limit // length
+        # B = B0 * L0 / L. The paper prints this ratio upside down.
+        return self.vbs and same_cell and len(batch) < self.batch_size * request.limit // length
 
     def _length(self, request: Request) -> int:
         length = request.forecast.length if request.forecast else request.limit
