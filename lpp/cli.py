@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lpp.garbage import whole_process
+
 EXPERIMENTS = {
     "train-predictor": "sample response lengths and train a predictor",
     "eval-perception": "score how well predictors perceive length",
@@ -26,6 +28,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_REFUSED, f"lpp: error: {message} (see {self.prog} --help)\n")
 
 
+@whole_process()
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     if argv and argv[0].replace("_", "-") in EXPERIMENTS:

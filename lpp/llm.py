@@ -12,6 +12,7 @@ from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_re
 from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
+from lpp.garbage import seldom_collected
 from lpp.perception import load_predictor
 from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams
 from lpp.scheduling.request import FinishReason
@@ -82,6 +83,7 @@ class LLM:
         paged = backend == "simulate" or self.server.paged
         self.policy = policy or suited(LengthAware(), paged)
 
+    @seldom_collected()
     def generate(
         self,
         prompts: str | Sequence[Prompt],

@@ -23,6 +23,7 @@ from lpp.perception import load_predictor
 from lpp.perception.lora import Lora
 from lpp.perception.probe import Probe
 
+ROUTING = "+exp=routing router=[lpp] experiment.rates=[1] experiment.seeds=1"
 OPTIONS = [
     f"{'+' * (p.parent.name == 'exp')}{p.parent.name}={p.stem}"
     for p in sorted(Path(CONF).glob("*/*.yaml"))
@@ -231,6 +232,9 @@ def test_a_hub_data_set_goes_through_the_one_reader(monkeypatch):
     assert not {query.prompt for query in splits.train} & {query.prompt for query in splits.eval}
 
 
-def test_scheduling_and_data_import_no_torch():
-    code = "import sys, lpp.data.datasets, lpp.engine; sys.exit('torch' in sys.modules)"
+@pytest.mark.parametrize("options", ["policy=continuous backend=simulate", ROUTING])
+def test_a_simulation_with_no_predictor_imports_no_torch(options, tmp_path):
+    arguments = [*options.split(), "wandb.mode=disabled", f"out={tmp_path}"]
+    code = "import sys; from lpp.cli import main; "
+    code += f"main(['bench-schedule', *{arguments}]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])

@@ -14,6 +14,7 @@ from lpp.engine import CostModel, Work
 from lpp.engine.backends import Simulate
 from lpp.engine.cost import Shape
 from lpp.engine.loop import Loop
+from lpp.garbage import seldom_collected
 from lpp.scheduling import BlockPool, Limits, Policy, Request, Step
 from lpp.scheduling.blocks import BLOCK_SIZE
 from lpp.settings import Count, NonNegative, settings
@@ -53,6 +54,7 @@ class Cluster:
     def capacity(self) -> int:
         return (self.kv_tokens or self.cost.kv_tokens) // self.block_size * self.block_size
 
+    @seldom_collected()
     def run(self, arrivals: Sequence[Arrival], router: Router, queue: Policy) -> list[Outcome]:
         """Serve `arrivals`, which are in order of time, until the last has finished."""
         outcomes = [Outcome(arrival) for arrival in arrivals]

@@ -9,6 +9,7 @@ from lpp.engine.job import Job, Memory
 from lpp.engine.spec import BackendName, EngineSpec, ModelSpec
 from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
+from lpp.garbage import seldom_collected
 from lpp.scheduling import Limits, Policy, Vanilla
 
 if TYPE_CHECKING:
@@ -26,10 +27,12 @@ class Engine:
         self.spec = spec or EngineSpec()
 
     @cached_property
+    @seldom_collected()
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model)
 
     @cached_property
+    @seldom_collected()
     def runner(self) -> "Runner":
         from lpp.engine.runner import Runner
 

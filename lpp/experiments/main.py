@@ -19,6 +19,7 @@ from lpp.experiments.perception import Perception
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Comparison
 from lpp.experiments.training import Training
+from lpp.garbage import whole_process
 from lpp.reporting.console import show
 from lpp.reporting.gather import gather
 from lpp.reporting.report import PAGE, write_report
@@ -30,6 +31,7 @@ _CHECKOUT = Path(__file__).parents[2] / "conf"
 CONF = "pkg://lpp.conf" if (Path(__file__).parents[1] / "conf").is_dir() else str(_CHECKOUT)
 
 
+@whole_process()
 def main(script: str, argv: list[str]) -> None:
     swept: list[Path] = []
 

@@ -4,11 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-
 from lpp.data.records import Prompt, Query
-from lpp.engine.adapter import Adapter
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import ask, encode, first_number
 from lpp.perception.tuning import Example, LoraTuned, final_states, padded
@@ -26,6 +22,9 @@ class Lora(LoraTuned):
     cell: Count = 50
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
+        import torch
+        import torch.nn.functional as F
+
         model = self.with_lora(seed)
 
         def loss(batch: Sequence[Example[int]]) -> torch.Tensor:
@@ -42,6 +41,8 @@ class Lora(LoraTuned):
         self.save_lora(model, folder)
 
     def load(self, folder: Path) -> None:
+        from lpp.engine.adapter import Adapter
+
         self._adapter = Adapter(folder)
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:

@@ -1,5 +1,6 @@
 """Saved predictors: a folder of safetensors and JSON, described by `predictor.json`."""
 
+import gc
 import json
 import pkgutil
 import sys
@@ -15,6 +16,7 @@ from safetensors import SafetensorError
 from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec
 from lpp.errors import UserError, describe
+from lpp.garbage import seldom_collected
 from lpp.perception.predictor import Log, Predictor
 from lpp.settings import Count, digest, settings
 
@@ -65,6 +67,7 @@ def train_predictor(
         train_s=round(time.perf_counter() - began, 1),
     )
     (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+    gc.collect()  # a tuned model is held by cycles, and the next one needs its memory
 
 
 def find_predictor(parent: Path, wanted: Predictor, engine: Engine, recipe: Recipe) -> Path | None:
@@ -93,6 +96,7 @@ def read_manifest(folder: Path) -> Manifest:
         ) from error
 
 
+@seldom_collected()
 def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predictor:
     """It shares `engine` if that runs the model it was trained on, and otherwise loads its own."""
     folder = Path(folder)

@@ -1,22 +1,25 @@
-"""The training loop of the predictors that tune a transformer."""
+"""The training loop of the predictors that tune a transformer.
+
+torch is imported where it is used: every config names `lora`, and many runs never need it.
+"""
+
+from __future__ import annotations
 
 import logging
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
-from transformers import get_cosine_schedule_with_warmup
 
-from lpp.engine.fused import FAMILIES
-from lpp.engine.loading import import_bitsandbytes, load_model, pick_device, repacking_layers
 from lpp.perception.predictor import Log, Predictor
 from lpp.scheduling.blocks import common
 from lpp.settings import Count, Positive, Share, settings
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,9 @@ class Tuned(Predictor):
 
         A twentieth of the examples is held out, and scored after each epoch.
         """
+        import torch
+        from transformers import get_cosine_schedule_with_warmup
+
         rng = random.Random(seed)
         shuffled = rng.sample(examples, len(examples))
         split = min(256, len(shuffled) // 20)
@@ -72,7 +78,7 @@ class Tuned(Predictor):
                 model.train()
                 for batch in _batches(train, self.batch_size, rng):
                     log({"loss": mean_loss(batch), "learning_rate": schedule.get_last_lr()[0]})
-                    nn.utils.clip_grad_norm_(parameters, 1.0)
+                    torch.nn.utils.clip_grad_norm_(parameters, 1.0)
                     optimizer.step()
                     optimizer.zero_grad()
                     schedule.step()
@@ -94,6 +100,15 @@ class LoraTuned(Tuned):
 
     def with_lora(self, seed: int, **options: Any) -> Any:
         """The engine's model as transformers loads it, with a new adapter on its attention."""
+        import torch
+
+        from lpp.engine.loading import (
+            import_bitsandbytes,
+            load_model,
+            pick_device,
+            repacking_layers,
+        )
+
         import_bitsandbytes()  # as peft would
         from peft import LoraConfig, get_peft_model
 
@@ -122,14 +137,17 @@ class LoraTuned(Tuned):
         """peft's own format, in half the size."""
         for parameter in model.parameters():
             if parameter.requires_grad:
-                parameter.data = parameter.data.to(torch.float16)
+                parameter.data = parameter.data.half()
         model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an unfilled model card
 
 
 def padded(rows: Sequence[list[int]], device: torch.device, value: int = 0) -> Tensor:
     """Padded on the right, where a causal model needs no mask."""
-    return pad_sequence([torch.tensor(row) for row in rows], True, value).to(device)
+    import torch
+
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[value] * (width - len(row))] for row in rows], device=device)
 
 
 def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
@@ -137,6 +155,8 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
 
     The chat template's prefix is a third of a short row, so it is computed once for the batch.
     """
+    from lpp.engine.fused import FAMILIES
+
     decoder, device = model.get_decoder(), model.device
     shared, cache = 0, {}
     if model.config.model_type in FAMILIES and len(rows) > 1:

@@ -7,6 +7,7 @@ whatever the number of rows, so a result does not depend on its batch.
 """
 
 import numpy as np
+import torch
 from llvmlite import binding, ir
 from numba import njit, prange, types
 from numba.core import cgutils
@@ -40,7 +41,7 @@ def pack(weight: np.ndarray) -> np.ndarray:
     """[outputs, inputs] of bfloat16 bits, to words of [panels, inputs / 2, PANEL]."""
     words = weight.view(np.int32).reshape(-1, PANEL, weight.shape[1] // 2).transpose(0, 2, 1)
     packed = simd.aligned_empty(words.shape, words.dtype)
-    packed[:] = words
+    torch.from_numpy(packed).copy_(torch.from_numpy(words))  # on every core
     return packed
 
 
