@@ -111,6 +111,16 @@ def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, no_netw
     assert {row["name"] for row in tables["table4"].unmeasured} == {"pooling", "len_token", "po"}
 
 
+def test_an_oracle_is_not_set_beside_a_published_predictor(
+    paper_files, no_model, no_network, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
+    monkeypatch.setattr("lpp.experiments.run.revision", lambda _: pytest.fail("it asked the hub"))
+    table = paper(tmp_path, "scale=paper", "backend=simulate", "predictor=oracle")[1]["table4"]
+    compared = [row["name"] for row in table.rows if row.get("published_speedup")]
+    assert compared == ["oracle_max"] and "max_target" in [row["name"] for row in table.unmeasured]
+
+
 def test_a_timeline_worked_by_hand():
     """Two rows are predicted to take 2 tokens. One takes 1, and the other is cut off at 2 of 3."""
     recorder, cost = Recorder(), CostModel(origin="", step_s=1, token_s=0, kv_tokens=256)

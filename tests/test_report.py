@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from lpp.cli import main as lpp
 from lpp.experiments.main import main
 from lpp.reporting import formats
+from lpp.reporting.gather import gather
 from lpp.reporting.report import write_report
 from lpp.reporting.results import Chart, Results
 from lpp.reporting.tables import Column, Table
@@ -123,7 +124,7 @@ def test_results_saved_with_no_layout_are_drawn(tmp_path):
     [
         ("", "cannot be read"),
         ("[]", "cannot be read"),
-        ('{"format": 2}', "needs a newer lpp"),
+        ('{"format": 2}', "format is 2, and this lpp reads 1"),
         ('{"format": 1}', "'rows' is missing"),
         ('{"format": 1, "rows": []}', "no rows"),
         ('{"format": 1, "rows": [{"table": "t"}], "config": 3}', "config: Input should be"),
@@ -138,6 +139,19 @@ def test_a_file_that_is_no_results_is_refused(content, cause, tmp_path, capsys):
     (tmp_path / "results.json").write_text(content)
     assert lpp(["report", str(tmp_path), "-o", str(tmp_path / "new")]) == 2
     assert cause in capsys.readouterr().err and not (tmp_path / "new").exists()
+
+
+def test_gathered_rows_keep_their_backend_and_only_their_own_runs_differences():
+    def run(table, real, **config):
+        rows = [{"name": "a", "backend": real}]
+        return Results(config, tables=[Table(table, "", COLUMNS, rows)])
+
+    runs = {
+        "0": run("t", "live", backend=None, seed=0),
+        "1": run("t", "live", backend="simulate", seed=0),
+        "2": run("u", "simulate", backend=None, seed=1),
+    }
+    assert [table.cells() for table in gather(runs).tables] == [[["live", "a"]] * 2, [["a"]]]
 
 
 def test_a_sweep_is_gathered_into_one_table(tmp_path, monkeypatch, no_model):

@@ -8,6 +8,7 @@ defaults:
   - /predictor@experiment.baselines.tfidf: tfidf
   - /predictor@experiment.probe: probe
   - /predictor@experiment.stand_in: stand_in
+  - /predictor@experiment.probe_stand_in: tfidf # priced as a shared probe: a token a prompt
   - _self_
 
 experiment:

@@ -6,6 +6,7 @@ from lpp.experiments.cases import Cases
 from lpp.experiments.config import AnyPredictor, Experiment
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench, sweep_backend
+from lpp.reporting.layouts import TITLES
 from lpp.settings import Count, settings
 
 
@@ -27,7 +28,7 @@ class Ablation(Experiment):
         predicts = f"What {config.predictor.name} predicts: the paper's Table 4"
         for name, title, rows in (
             ("targets", predicts, [*cases.oracles(), *cases.targets()]),
-            ("switches", "Binning, FCR and VBS: the paper's Table 5", cases.switches()),
+            ("switches", TITLES["table5"], cases.switches()),
             ("groups", "Group size", cases.groups(self.group_sizes, len(bench.queries))),
             ("lpp", "What a predictor adds to lpp", cases.lpp_by_predictor()),
         ):

@@ -14,23 +14,12 @@ from lpp.perception.metrics import accuracy
 from lpp.perception.pia import PerceptionInAdvance
 from lpp.perception.po import PerceptionOnly
 from lpp.perception.prompting import ask, encode
-from lpp.reporting.tables import ACCURACY, PUBLISHED_ACCURACY, Column, Row, Table
+from lpp.reporting.layouts import ADVANCE, TITLES
+from lpp.reporting.tables import Row, Table
 from lpp.scheduling import Forecast, SamplingParams
 from lpp.settings import Count, settings
 
 UNITS: tuple[Literal["words", "tokens"], ...] = ("words", "tokens")
-_COLUMNS = [
-    Column("method", "Method"),
-    Column("unit", "Unit"),
-    Column("model", "Model"),
-    Column("n", "Scored", "d"),
-    *ACCURACY,
-    Column("kendall_tau", "Kendall tau", ".2f"),
-    Column("unusable", "No number", ".0%"),
-    Column("no_answer", "No answer", ".0%"),
-    Column("length_ratio", "Length against plain", ".2f"),
-    *PUBLISHED_ACCURACY,
-]
 
 
 @settings
@@ -56,12 +45,8 @@ class AdvanceStudy:
         note = "A prompt is scored where there is both a usable number and an answer."
         first = [row for row in rows if (row["method"], row["unit"]) == ("pia", "words")]
         return [
-            Table(
-                "pia_by_model", "Perception in Advance: the paper's Table 1", _COLUMNS, first, note
-            ),
-            Table(
-                "pia_against_po", "In advance or alone: the paper's Table 2", _COLUMNS, rows, note
-            ),
+            Table("pia_by_model", TITLES["table1"], ADVANCE, first, note),
+            Table("pia_against_po", TITLES["table2"], ADVANCE, rows, note),
         ]
 
 

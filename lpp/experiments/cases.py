@@ -27,7 +27,8 @@ class Cases:
         policy, self._config, self._predictor = config.policy, config, predictor
         self.paper = policy if isinstance(policy, SequenceScheduling) else SequenceScheduling()
         self.lpp = policy if isinstance(policy, LengthAware) else LengthAware()
-        self.vanilla = Case("vanilla", Vanilla(batch_size=self.paper.batch_size))
+        size = policy.batch_size if type(policy) is Vanilla else self.paper.batch_size
+        self.vanilla = Case("vanilla", Vanilla(batch_size=size))
         # predictor=oracle asks for a run that trains nothing and reads with no model.
         self.probe = predictor if isinstance(predictor, Oracle) else probe
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from lpp.experiments.config import AnyPredictor, Experiment
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import COLUMNS, Bench, Case, labels
+from lpp.experiments.scheduling import Bench, Case
+from lpp.reporting import layouts
 from lpp.reporting.tables import Column, Table
 from lpp.scheduling import Continuous, LengthAware, SequenceScheduling, Vanilla
 from lpp.settings import Count, settings
@@ -39,5 +40,4 @@ class Fidelity(Experiment):
         for row, expected in zip(rows, simulated.rows(cases), strict=True):
             row["simulated_time_ratio"] = row["samples_per_s"] / expected["samples_per_s"]
         ratio = Column("simulated_time_ratio", "Simulated over replayed time", ".2f")
-        columns = [Column("name", "Name"), *labels(cases), *COLUMNS, ratio]
-        run.report(Table("fidelity", "Policies at their best", columns, rows))
+        run.report(Table("fidelity", "Policies at their best", [*layouts.SCHEDULING, ratio], rows))

@@ -14,10 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lpp.errors import UserError
+from lpp.experiments.comparison import Comparison
 from lpp.experiments.config import Config, Experiment, check
 from lpp.experiments.perception import Perception
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import Comparison
 from lpp.experiments.training import Training
 from lpp.garbage import whole_process
 from lpp.reporting.console import show

@@ -18,7 +18,6 @@ from lpp.experiments.routing import Routing
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench, Case, sweep_backend
 from lpp.perception import Predictor
-from lpp.perception.oracle import Oracle
 from lpp.reporting import paper as layout
 from lpp.reporting import routing
 from lpp.reporting.results import Chart
@@ -37,13 +36,14 @@ class Reproduction(Routing):
     methods: the paper's other predictors, for Tables 3 and 4; `predictor=` is its main one.
     baselines: further rows of Table 3.
     probe: what the lpp policy schedules on.
-    stand_in: replaces `predictor=` and `probe` where the model cannot read prompts.
+    stand_in, probe_stand_in: replace `predictor=` and `probe` where the model cannot read prompts.
     """
 
     methods: dict[str, AnyPredictor]
     baselines: dict[str, AnyPredictor]
     probe: AnyPredictor
     stand_in: AnyPredictor
+    probe_stand_in: AnyPredictor
     advance: AdvanceStudy
     repeats: Count
     batch_sizes: Sizes
@@ -62,16 +62,15 @@ class _Parts:
         # Simulating Vicuna must work on any machine, and random weights perceive nothing.
         simulated = config.backend == "simulate" and config.model.name == VICUNA
         self.no_model = simulated or bool(config.model.random_config)
-        self.predictor, probe = (
-            predictor if self._can_run(predictor) else experiment.stand_in
-            for predictor in (config.predictor, experiment.probe)
+        self.predictor = (
+            config.predictor if self._can_run(config.predictor) else experiment.stand_in
         )
+        probe = experiment.probe if self._can_run(experiment.probe) else experiment.probe_stand_in
         self.methods = {name: p for name, p in experiment.methods.items() if self._can_run(p)}
         self.cases = Cases(config, self.predictor, probe)
 
     def _can_run(self, predictor: Predictor) -> bool:
-        reads = predictor.reads_with_model and not isinstance(predictor, Oracle)
-        return not (self.no_model and reads and predictor.reader is None)
+        return not (self.no_model and predictor.reads_with_model and predictor.reader is None)
 
     def _bench(self, backend: BackendName | None) -> Bench:
         return Bench(self.run, backend, self.cases.vanilla.policy, self.experiment.repeats)
@@ -85,7 +84,9 @@ class _Parts:
             yield from (layout.skipped(name, _NO_MODEL) for name in ("table1", "table2"))
         else:
             yield from layout.advance(*self.experiment.advance.tables(self.run))
-        own = {predictor.name: predictor for predictor in (self.predictor, self.cases.probe)}
+        own, probe = {self.predictor.name: self.predictor}, self.cases.probe
+        if own.setdefault(probe.name, probe) != probe:
+            own[f"{probe.name}_for_lpp"] = probe
         rows, charts = scores(self.run, self.experiment.baselines | self.methods | own)
         yield layout.perception(rows)
         yield from charts

@@ -15,27 +15,16 @@ from lpp.perception import Predictor
 from lpp.perception.metrics import accuracy, coverage
 from lpp.perception.oracle import Oracle
 from lpp.reporting import published
+from lpp.reporting.layouts import PERCEPTION, TITLES
 from lpp.reporting.results import Chart
-from lpp.reporting.tables import ACCURACY, PUBLISHED_ACCURACY, Column, Row, Table, caption
+from lpp.reporting.tables import Row, Table, caption
 from lpp.settings import settings
 
 AUTHORS_ROWS = 1008  # the validation rows that the paper's script scores
 _POINTS = 2000  # in a scatter plot
 LEVELS = [round(0.05 * i, 2) for i in range(1, 20)]
 
-COLUMNS = [
-    Column("name", "Predictor"),
-    Column("n", "Prompts", "d"),
-    *ACCURACY,
-    Column("kendall_tau", "Kendall tau", ".2f"),
-    Column("underestimated", "Under", ".0%"),
-    Column("unusable", "No number", ".0%"),
-    *(Column(f"coverage_{q}", f"In q{q}", ".1%") for q in (50, 80, 90)),
-    Column("ms_per_query", "ms/query", ".2f"),
-    Column("train_s", "Train s", ".0f"),
-    *PUBLISHED_ACCURACY,
-]
-NOT_LIKE = (
+_NOT_LIKE = (
     "Published figures read prompts with Vicuna-7B itself. lora answers with a length rounded up "
     "to its cell, as in the paper, where the other trained predictors answer with a median."
 )
@@ -55,16 +44,14 @@ class Perception(Experiment):
         rows, charts = scores(run, predictors)
         if config.data.is_paper:
             rows = published.beside(rows, published.PERCEPTION)
-        note = NOT_LIKE if config.data.is_paper else ""
-        title = "Perceiving length: the paper's Table 3"
-        run.report(Table("perception", title, COLUMNS, rows, note), *charts)
+        note = _NOT_LIKE if config.data.is_paper else ""
+        run.report(Table("perception", TITLES["table3"], PERCEPTION, rows, note), *charts)
         if self.schedule:
             cases = Cases(config, config.predictor, config.predictor)
             real = {name: p for name, p in predictors.items() if name != "oracle"}
             every = [cases.vanilla, *cases.by_predictor(real), *cases.oracles()]
             bench = Bench(run, sweep_backend(config), cases.vanilla.policy)
-            title = "Scheduling by predictor: the paper's Table 4"
-            run.report(bench.table("predictors", title, every))
+            run.report(bench.table("predictors", TITLES["table4"], every))
 
 
 def scores(run: Run, predictors: dict[str, Predictor]) -> tuple[list[Row], list[Chart]]:

@@ -15,27 +15,14 @@ from lpp.engine.backends import Backend, LateForecasts
 from lpp.engine.spec import BackendName
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
-from lpp.experiments.config import Config, Experiment
+from lpp.experiments.config import Config
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
 from lpp.perception.oracle import Oracle
-from lpp.reporting import published
-from lpp.reporting.tables import Column, Row, Table
-from lpp.scheduling import Continuous, Forecast, Policy, Request, Vanilla
-from lpp.settings import digest, settings
-
-_TITLES = {"fcr": "FCR", "vbs": "VBS"}
-COLUMNS = [
-    Column("samples_per_s", "Samples/s", ".2f", "samples_per_s_range"),
-    Column("speedup", "Speed-up", ".2f", "speedup_range"),
-    Column("avg_length", "Avg. length", ".0f"),
-    Column("effective_token_ratio", "Effective", ".1%"),
-    Column("recompute_ratio", "Recomputed", ".1%"),
-    Column("decode_steps", "Steps", "d"),
-    Column("predict_s", "Predict s", ".2f"),
-    Column("unusable_predictions", "No number", "d"),
-    Column("published_speedup", "Speed-up", ".2f"),
-]
+from lpp.reporting import layouts, published
+from lpp.reporting.tables import Row, Table
+from lpp.scheduling import Continuous, Forecast, Policy, Request
+from lpp.settings import digest
 
 
 @dataclass(frozen=True)
@@ -92,7 +79,7 @@ class Bench:
         rows = self.rows(cases)
         if self.run.config.data.is_paper:
             rows = published.beside(rows, published.SCHEDULING)
-        return Table(name, title, [Column("name", "Name"), *labels(cases), *COLUMNS], rows, note)
+        return Table(name, title, layouts.SCHEDULING, rows, note)
 
     def rows(self, cases: Sequence[Case]) -> list[Row]:
         # Repeats are interleaved, so that a slow spell of the machine falls on every row alike.
@@ -230,21 +217,3 @@ class Bench:
 def sweep_backend(config: Config) -> BackendName | None:
     """For tables of many rows, which a laptop would take too long to run."""
     return config.backend or ("simulate" if config.scale.simulate_sweeps else None)
-
-
-def labels(cases: Sequence[Case]) -> list[Column]:
-    keys = dict.fromkeys(key for case in cases for key in case.labels)
-    return [Column(key, _TITLES.get(key, key.replace("_", " ").capitalize())) for key in keys]
-
-
-@settings
-class Comparison(Experiment):
-    """`bench_schedule.py` with no experiment: the configured policy against vanilla batches."""
-
-    def run(self, run: Run) -> None:
-        config = run.config
-        cases = [
-            Case("vanilla", Vanilla()),
-            Case(config.policy_name, config.policy, config.predictor),
-        ]
-        run.report(Bench(run, config.backend, Vanilla()).table("scheduling", "Scheduling", cases))

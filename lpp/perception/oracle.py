@@ -17,6 +17,7 @@ class Oracle(Predictor):
     """With the target `exact`, it knows the length of the very response that will be generated."""
 
     learns: ClassVar[bool] = False
+    reads_with_model: ClassVar[bool] = False
 
     target: Literal["exact", "max", "mean"] = "exact"  # type: ignore[assignment]
 

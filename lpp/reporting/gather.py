@@ -16,20 +16,21 @@ def gather(runs: Mapping[str, Results]) -> Results:
 
     Figures stay with their own runs.
     """
-    labels = _differences({name: dict(_leaves(run.config)) for name, run in runs.items()})
-    leading = [Column(key, key.removesuffix("._target_")) for key in next(iter(labels.values()))]
-    alike: dict[str, list[Table]] = {}
+    configs = {name: dict(_leaves(run.config)) for name, run in runs.items()}
+    alike: dict[str, dict[str, Table]] = {}
     for name, run in runs.items():
         for table in run.tables:
-            rows = [row | labels[name] for row in table.rows]
-            alike.setdefault(table.name, []).append(replace(table, rows=rows))
-    return Results(config={}, tables=[_joined(tables, leading) for tables in alike.values()])
+            alike.setdefault(table.name, {})[name] = table
+    return Results(config={}, tables=[_joined(tables, configs) for tables in alike.values()])
 
 
-def _joined(tables: list[Table], leading: list[Column]) -> Table:
-    tables = [table for table in tables if table.rows] or tables
+def _joined(by_run: dict[str, Table], configs: Mapping[str, Row]) -> Table:
+    by_run = {name: table for name, table in by_run.items() if table.rows} or by_run
+    labels, tables = _differences({name: configs[name] for name in by_run}), list(by_run.values())
+    leading = [Column(key, key.removesuffix("._target_")) for key in next(iter(labels.values()))]
     columns = {c.key: c for c in [*leading, *(c for table in tables for c in table.columns)]}
-    rows = [row for table in tables for row in table.rows]
+    # A row knows its own backend better than its config does.
+    rows = [labels[name] | row for name, table in by_run.items() for row in table.rows]
     measured = {row.get("name") for row in rows}
     return replace(
         tables[0],

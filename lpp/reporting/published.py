@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from lpp.reporting.layouts import ACCURACY, SPEED
 from lpp.reporting.tables import Row
 
 Cells = Mapping[str, Row]
@@ -13,11 +14,10 @@ def _cells(keys: str, rows: Mapping[str, tuple[float | None, ...]]) -> dict[str,
 
 
 # Zheng et al. (2023), for Vicuna-7B. Table 3 is on the first 1,008 validation prompts.
-PERCEPTION = _cells("error acc50 acc100", {"po": (193,), "lora": (63, 0.56, 0.81)})
+PERCEPTION = _cells(ACCURACY, {"po": (193,), "lora": (63, 0.56, 0.81)})
 
-_SPEED = "samples_per_s speedup avg_length recompute_ratio"
 TABLE_4 = _cells(
-    _SPEED,
+    SPEED,
     {
         "vanilla": (1.22, None, 377),
         "oracle_max": (2.52, 2.07, 201),  # "ground truth" in the authors' code: the longest of four
@@ -29,7 +29,7 @@ TABLE_4 = _cells(
     },
 )
 TABLE_5 = _cells(
-    _SPEED,
+    SPEED,
     {
         "sorted": (1.73, 1.42, 271),
         "sorted+fcr": (1.76, 1.44, 222),
@@ -39,7 +39,7 @@ TABLE_5 = _cells(
         "sorted+binning+fcr+vbs": (2.27, 1.86, 203),
     },
 )
-TABLE_6 = _cells(_SPEED, {"vanilla": (0.78,), "max_target": (1.24,)})  # known at second hand
+TABLE_6 = _cells(SPEED, {"vanilla": (0.78,), "max_target": (1.24,)})  # known at second hand
 SCHEDULING = TABLE_4 | TABLE_5 | dict.fromkeys(("paper", "lora"), TABLE_4["max_target"])
 
 # Samples/s of vanilla batches by their size, read off the paper's figure.

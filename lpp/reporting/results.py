@@ -54,8 +54,8 @@ class Results:
     def read(cls, path: Path) -> "Results":
         try:
             data = json.loads(path.read_bytes())
-            if data["format"] > FORMAT:
-                raise UserError(f"its format is {data['format']}, which needs a newer lpp")
+            if data["format"] != FORMAT:
+                raise UserError(f"its format is {data['format']!r}, and this lpp reads {FORMAT}")
             rows: dict[str, list[Row]] = {}
             for row in data["rows"]:
                 rows.setdefault(row.pop("table"), []).append(row)

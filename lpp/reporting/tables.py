@@ -23,16 +23,6 @@ class Column(NamedTuple):
         return f"Published: {self.title}" if self.published else self.title
 
 
-ACCURACY = [
-    Column("error", "Error", ".1f", "error_interval"),
-    Column("acc50", "Acc-50", ".1%"),
-    Column("acc100", "Acc-100", ".1%"),
-]
-PUBLISHED_ACCURACY = [
-    Column("published_error", "Error", ".0f"),
-    Column("published_acc50", "Acc-50", ".0%"),
-    Column("published_acc100", "Acc-100", ".0%"),
-]
 # Where a figure comes from. What all of a table's rows share is said once, in its caption.
 SETTING = [Column(key, key.title()) for key in ("backend", "model", "hardware", "data", "repeats")]
 
