@@ -1,6 +1,7 @@
 """Why simulated gains differ from the paper's Tables 4 and 5: python benchmarks/authors.py
 
-Each column adds one trait of the authors' code to the column before it.
+The first column's cost model has no price for a token, which their figure cannot tell. From the
+third on, each column adds one trait of the authors' code to the column before it.
 """
 
 import random
@@ -8,7 +9,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from omegaconf import OmegaConf
 from policy import lengths_of, requests_for
 
 from lpp.data.datasets import VICUNA, VICUNA_LIMIT, DataSpec, load_splits
@@ -16,6 +16,7 @@ from lpp.data.records import Query
 from lpp.engine import CostModel, Engine, Job, ModelSpec, Work
 from lpp.engine.backends import Simulate
 from lpp.engine.job import Memory
+from lpp.experiments.calibration import fit_authors
 from lpp.perception import load_predictor, train_predictor
 from lpp.perception.saved import Recipe
 from lpp.perception.stand_in import StandIn
@@ -24,7 +25,6 @@ from lpp.scheduling import Forecast, Limits, Request, SequenceScheduling, Step, 
 from lpp.scheduling.static import StaticBatch
 from lpp.settings import settings
 
-COST = CostModel(**OmegaConf.load(Path(__file__).parents[1] / "conf/cost/authors_vicuna_7b.yaml"))
 SIZES = {50: 256, 100: 128, 150: 64, 200: 32}  # their batch size for each cell; longer ones get 16
 TRAITS = ("their VBS", "padding", "their FCR")
 
@@ -64,9 +64,10 @@ class Padded(Simulate):
 
 
 def seconds(
-    queries: list[Query],
-    forecasts: list[Forecast] | None,
+    cost: CostModel,
     traits: tuple[str, ...],
+    queries: list[Query],
+    forecasts: list[Forecast] | None = None,
     **switches: bool,
 ) -> float:
     lengths, requests = lengths_of(queries, 0.0), requests_for(queries)
@@ -82,19 +83,19 @@ def seconds(
         policy = Theirs(**faults, **switches)
         for request, forecast in zip(requests, forecasts, strict=True):
             request.forecast = forecast
-    backend = (Padded if "padding" in traits else Simulate)(COST, lengths)
-    job = Job(policy, backend, Limits(256, 1 << 20), Memory(COST.kv_tokens))
+    backend = (Padded if "padding" in traits else Simulate)(cost, lengths)
+    job = Job(policy, backend, Limits(256, 1 << 20), Memory(cost.kv_tokens))
     list(job.run(requests))
     return job.seconds
 
 
-def stand_in(train: list[Query], queries: list[Query], target: str) -> tuple[list[Forecast], float]:
-    """Its forecasts, and their price."""
+def stand_in(train: list[Query], queries: list[Query], target: str) -> tuple[list[Forecast], Work]:
+    """Its forecasts, and the work that it is charged for."""
     with tempfile.TemporaryDirectory() as folder:
         recipe, engine = Recipe(train, VICUNA, VICUNA_LIMIT), Engine(ModelSpec(name=VICUNA))
         train_predictor(StandIn(target=target), engine, recipe, Path(folder))
         predictor = load_predictor(folder)
-    return predictor.predict([query.prompt for query in queries]), COST.seconds(predictor.work)
+    return predictor.predict([query.prompt for query in queries]), predictor.work
 
 
 def main() -> None:
@@ -102,17 +103,21 @@ def main() -> None:
     queries = splits.eval
     longest, mean = (stand_in(splits.train, queries, target) for target in ("max", "mean"))
     rows = {
-        "oracle": ([Forecast(query.lengths[0]) for query in queries], 0.0, {}),
-        "oracle_max": ([Forecast(max(query.lengths)) for query in queries], 0.0, {}),
+        "oracle": ([Forecast(query.lengths[0]) for query in queries], Work(), {}),
+        "oracle_max": ([Forecast(max(query.lengths)) for query in queries], Work(), {}),
         "mean_target": (*mean, {}),
     }
     for name in published.TABLE_5:
         rows[name] = (*longest, {switch: switch in name for switch in ("binning", "fcr", "vbs")})
-    columns = [TRAITS[:count] for count in range(len(TRAITS) + 1)]
-    vanilla = [seconds(queries, None, traits) for traits in columns]
-    print("Speed-up over vanilla", "lpp", *TRAITS, "published", sep=" | ")
-    for name, (forecasts, price, switches) in rows.items():
-        times = (price + seconds(queries, forecasts, traits, **switches) for traits in columns)
+    columns = [(fit_authors(token_s=0)[0], ())]
+    columns += [(fit_authors()[0], TRAITS[:count]) for count in range(len(TRAITS) + 1)]
+    vanilla = [seconds(*column, queries) for column in columns]
+    print("Speed-up over vanilla", "figure alone", "lpp", *TRAITS, "published", sep=" | ")
+    for name, (forecasts, work, switches) in rows.items():
+        times = (
+            cost.seconds(work) + seconds(cost, traits, queries, forecasts, **switches)
+            for cost, traits in columns
+        )
         gains = (f"{plain / time:.2f}" for plain, time in zip(vanilla, times, strict=True))
         theirs = published.SCHEDULING.get(name, {}).get("published_speedup", "")
         print(name, *gains, theirs, sep=" | ")

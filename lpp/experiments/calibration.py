@@ -35,7 +35,7 @@ class Calibration(Experiment):
     authors: bool = False
 
     def run(self, run: Run) -> None:
-        cost, timings = _fit_authors() if self.authors else _fit_here(run)
+        cost, timings = fit_authors() if self.authors else _fit_here(run)
         misfit = sum(abs(cost.seconds(w) - s) for w, s in timings) / sum(s for _, s in timings)
         row = {"name": "fit", **asdict(cost), "misfit": misfit}
         prices = [Column(key, key, ".3g") for key in row if key.endswith("_s")]
@@ -74,12 +74,12 @@ def _fit_here(run: Run) -> tuple[CostModel, Timings]:
     return replace(cost, parameters=run.engine.runner.parameters), timings
 
 
-def _fit_authors() -> tuple[CostModel, Timings]:
+def fit_authors(token_s: float = _AUTHORS_TOKEN_S) -> tuple[CostModel, Timings]:
     timings = []
     for rows, speed in ALWAYS_512.items():
         tokens, keys = _AUTHORS_PROMPT + 511, sum(range(_AUTHORS_PROMPT, _AUTHORS_PROMPT + 512))
         timings.append((Work(steps=512, tokens=rows * tokens, keys=rows * keys), rows / speed))
-    rest = [(replace(w, tokens=0), s - w.tokens * _AUTHORS_TOKEN_S) for w, s in timings]
+    rest = [(replace(w, tokens=0), s - w.tokens * token_s) for w, s in timings]
     # The KV budget is what an 80 GB GPU has left beside the weights, at 512 KiB a token.
     cost = CostModel.fit(rest, "Vicuna-7B on the paper's machine", kv_tokens=110_000)
-    return replace(cost, token_s=_AUTHORS_TOKEN_S, parameters=_VICUNA_PARAMETERS), timings
+    return replace(cost, token_s=token_s, parameters=_VICUNA_PARAMETERS), timings

@@ -89,7 +89,11 @@ def step_time(endless: Bench) -> Chart:
 
 def overhead(rows: Sequence[Row]) -> Chart:
     """`rows` are from one bench."""
-    paid = {row["name"]: row for row in rows if row["predictor"] not in (None, "oracle")}
+    paid = {
+        ", ".join(dict.fromkeys((row["name"], row["predictor"]))): row
+        for row in rows
+        if row["predictor"] not in (None, "oracle")
+    }
     each = {name: row["predict_s"] / row["n"] for name, row in paid.items()}
     data = {
         "shares": {name: each[name] * row["samples_per_s"] for name, row in paid.items()},

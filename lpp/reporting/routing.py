@@ -18,7 +18,7 @@ PLOTTED = {
     "mean_latency_per_token_s": "Mean latency per output token (s)",
     "mean_ttft_s": "Mean time to first token (s)",
     "cache_hit_ratio": "Prompt tokens found in the cache",
-    "imbalance": "Busiest replica's output tokens over the mean",
+    "imbalance": "Busiest replica's output over the mean",
 }
 
 

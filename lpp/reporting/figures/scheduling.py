@@ -41,7 +41,7 @@ def group_size(curves: Mapping[str, Curve], vanilla: float) -> Figure:
     _curves(axes, curves)
     axes.axhline(vanilla, color="black", linewidth=0.8, linestyle=":", label="vanilla")
     log_x(axes, (point[0] for curve in curves.values() for point in curve))
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.legend(loc="lower right")
     return figure
 
