@@ -9,7 +9,6 @@ from typing import Any, cast
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -33,14 +32,11 @@ CONF = "pkg://lpp.conf" if (Path(__file__).parents[1] / "conf").is_dir() else st
 
 @whole_process()
 def main(script: str, argv: list[str]) -> None:
-    swept: list[Path] = []
+    outs: list[Path] = []  # a sweep has several
 
     def task(composed: DictConfig) -> None:
-        hydra_config = HydraConfig.get()
-        out = Path(hydra_config.runtime.output_dir)
-        execute(script, composed, out)
-        if hydra_config.mode == RunMode.MULTIRUN:
-            swept.append(out)
+        outs.append(Path(HydraConfig.get().runtime.output_dir))
+        execute(script, composed, outs[-1])
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lpp").setLevel(logging.INFO)
@@ -52,8 +48,8 @@ def main(script: str, argv: list[str]) -> None:
         sys.exit(f"error: {_one_line(error)}")
     except KeyboardInterrupt:
         sys.exit("interrupted; the same command goes on from what was finished")
-    if len(swept) > 1:
-        _gather(swept)
+    if len(outs) > 1:
+        _gather(outs)
 
 
 def execute(script: str, composed: DictConfig, out: Path) -> list[Row]:
