@@ -1,7 +1,7 @@
 """Would peft's activated LoRA cure the LoRA predictor of computing every prompt twice?
 
 Its adapter acts only on the request that follows the prompt, so generation could keep the
-prompt's KV. This trains it like `predictor=lora` and scores it on the bundled prompts.
+prompt's KV. This trains it like `predictor=lora_paper` and scores it on the bundled prompts.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from lpp.data.datasets import DataSpec, load_splits
 from lpp.engine import Engine, ModelSpec
 from lpp.experiments.lengths import Sampler
-from lpp.perception.lora import REQUEST, Lora
+from lpp.perception.lora_paper import REQUEST, PaperLora
 from lpp.perception.metrics import accuracy
 from lpp.perception.prompting import first_number
 from lpp.perception.tuning import Example, padded
@@ -27,7 +27,7 @@ def main() -> None:
     )
     train, held_out = (Sampler(engine, 512, seed=0).label(s) for s in (splits.train, splits.eval))
     lora, invocation = (
-        Lora(batch_size=16, learning_rate=1e-3),
+        PaperLora(batch_size=16, learning_rate=1e-3),
         engine.tokenizer.encode_text(REQUEST.strip()),
     )
     lora.bind(engine, 512)

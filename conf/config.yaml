@@ -43,9 +43,10 @@ policy_name: ${hydra:runtime.choices.policy}
 backend: null # live, replay or simulate for every row; null lets the experiment choose
 trace: null
 replicas: 1 # engines on Ray for stage 1; experiment.replicas is the size of a simulated cluster
-max_tokens: 512
+max_tokens: null # 512, or the longest length that your data records if that is more
 temperature: 0.0 # of the scheduled responses
-seed: 0
+seed: 0 # a replicate: another order of the prompts in bench_schedule.py, and elsewhere of training
+sample_seed: 0 # of the responses' own draws; another means new lengths, and new training
 out: outputs/${now:%Y-%m-%d_%H-%M-%S}
 use_shipped: true # the lengths and predictors in the package, when they match
 rerun: false # measure again what an earlier run has measured

@@ -1,6 +1,5 @@
 """Files and folders that appear whole or not at all."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +16,3 @@ def staged(target: Path) -> Iterator[Path]:
         if draft.is_dir() and target.is_dir():
             target.rename(Path(scratch) / "old")
         draft.replace(target)
-
-
-def copy_folder(source: Path, target: Path) -> None:
-    with staged(target) as draft:
-        shutil.copytree(source, draft)

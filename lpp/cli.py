@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ EXPERIMENTS = {
     "eval-perception": "score how well predictors perceive length",
     "bench-schedule": "run the scheduling and routing benchmarks",
 }
+_TRUST = "run code that comes with the model"
 _REFUSED, _INTERRUPTED = 2, 130
 _STATUS = (
     "Run the same command again to go on after an interruption. Exit status: 0 done, 1 stopped by "
@@ -62,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         add("input", type=Path, help="a .jsonl, .json, .csv, .tsv, .parquet or .txt file")
         add("-o", "--output", type=Path, required=True, help="JSON Lines, in the input's order")
         add("--column", metavar="NAME", help="the prompts' column, if it has no usual name")
-        add("--trust-remote-code", action="store_true", help="run code that comes with the model")
+        add("--trust-remote-code", action="store_true", help=_TRUST)
         return command
 
     _generate_options(file_command("generate", "answer a file of prompts"))
@@ -72,6 +73,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, purpose in EXPERIMENTS.items():
         commands.add_parser(name, help=f"{purpose} (takes Hydra's KEY=VALUE)")
+
+    purpose = "check that this machine runs every fast path rightly, and time a step"
+    status = "Exit status: 0 if all is well, and 1 on a fault."
+    doctor = commands.add_parser("doctor", help=purpose, description=purpose, epilog=status)
+    doctor.add_argument("--model", metavar="NAME", help="also load this hub id or folder")
+    _loading_options(doctor.add_argument)
+    doctor.add_argument("--trust-remote-code", action="store_true", help=_TRUST)
 
     purpose = "draw saved results again, or gather several runs into one set of tables"
     add = commands.add_parser("report", help=purpose, description=purpose).add_argument
@@ -87,13 +95,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _generate_options(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME", help="a hub id or a folder")
+def _loading_options(add: Callable[..., object]) -> None:
     dtypes = ("auto", "float32", "bfloat16", "float16")
     add("--dtype", choices=dtypes, default="auto", help="default: the device's fastest")
     add("--quantization", choices=("4bit", "8bit"), help="quantize the weights as they load")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+
+def _generate_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("model").add_argument
+    add("--model", required=True, metavar="NAME", help="a hub id or a folder")
+    _loading_options(add)
 
     add = command.add_argument_group("prompts").add_argument
     add("--system", metavar="TEXT", help="a system prompt, for rows that have none")

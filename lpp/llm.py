@@ -64,6 +64,8 @@ class LLM:
             raise UserError(f"replicas must be a whole number above 0, not {replicas!r}")
         if replicas > 1 and backend == "simulate":
             raise UserError("replicas are real; bench_schedule.py +exp=routing simulates a cluster")
+        if policy and not predictor:
+            policy.check_without_forecasts("give a predictor")
         spec = ModelSpec(
             name=str(model),
             dtype=dtype,

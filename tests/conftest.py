@@ -10,6 +10,9 @@ from lpp.engine import Engine
 
 # Compiled kernels are kept between runs; everything else that lpp caches is not.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(platformdirs.user_cache_path("lpp") / "kernels"))
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and so has what it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -19,10 +19,11 @@ from lpp.cluster import (
     ShortestFirst,
 )
 from lpp.cluster.errors import SHIPPED, ErrorTable
-from lpp.cluster.metrics import highest_rate, interval, measure
+from lpp.cluster.metrics import highest_rate, measure
 from lpp.cluster.workloads import Arrival, behind_prefixes
 from lpp.engine import CostModel, Work
 from lpp.engine.cost import Shape
+from lpp.reporting.replicates import interval
 from lpp.scheduling import Continuous, Forecast
 from lpp.settings import settings
 

@@ -21,6 +21,7 @@ from lpp.experiments.main import CONF, main
 from lpp.experiments.scheduling import Bench
 from lpp.perception import load_predictor
 from lpp.perception.lora import Lora
+from lpp.perception.lora_paper import PaperLora
 from lpp.perception.probe import Probe
 
 ROUTING = "+exp=routing router=[lpp] experiment.rates=[1] experiment.seeds=1"
@@ -37,7 +38,7 @@ TOP_LEVEL = [
 
 @pytest.mark.parametrize("option", TOP_LEVEL)
 def test_every_config_fits_the_schema(option):
-    assert check(OmegaConf.to_container(composed(option), resolve=True)).max_tokens == 512
+    assert check(OmegaConf.to_container(composed(option), resolve=True)).seed == 0
 
 
 @pytest.mark.parametrize(
@@ -109,11 +110,22 @@ def test_the_ablation_runs_all_three_stages_from_an_empty_cache(small, tmp_path)
     rows = run("bench_schedule", tmp_path / "out", "+exp=ablation", *small)
     live = {name for name, row in rows.items() if row["backend"] == "live"}
     assert live == {"vanilla", "paper", "continuous", "lpp"}
-    assert {"oracle", "mean_target", "max_target", "group_16", "lpp_probe"} < set(rows)
+    assert {
+        "constant",
+        "tfidf",
+        "lora_paper",
+        "oracle",
+        "mean_target",
+        "max_target",
+        "group_16",
+        "lpp_probe",
+    } < set(rows)
     assert sum(row["table"] == "switches" for row in rows.values()) == 6
     assert rows["vanilla"]["speedup"] == rows["continuous"]["effective_token_ratio"] == 1
     assert rows["paper"]["predict_s"] > 0 and rows["paper_simulated"]["predict_s"] > 0
-    assert rows["vanilla"]["decode_steps"] == rows["vanilla_simulated"]["decode_steps"]
+    for name in live:  # in float32, live answers are the recorded ones
+        assert rows[name]["as_recorded"] == 1
+        assert rows[name]["decode_steps"] == rows[f"{name}_simulated"]["decode_steps"]
 
 
 def test_a_rerun_after_a_crash_keeps_the_finished_rows(small, tmp_path, monkeypatch):
@@ -160,6 +172,7 @@ def test_the_perception_experiment_gives_every_method_its_rows(small, tiny_llama
     run("eval_perception", tmp_path, *small, *options)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     methods = {"constant", "tfidf", "pia", "po", "pooling", "len_token", "lora", "probe"}
+    methods.add("lora_paper")
     for table, extra in (
         ("perception", set()),
         ("predictors", {"vanilla", "oracle", "oracle_max"}),
@@ -197,7 +210,7 @@ def test_peers_do_the_same_work_and_missing_ones_are_named(small, tmp_path, caps
 
 def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
-    for kind in (Lora, Probe):
+    for kind in (Lora, PaperLora, Probe):
         monkeypatch.setattr(kind, "fit", lambda *_: pytest.fail("it trained a predictor"))
     rows = run("bench_schedule", tmp_path, "+exp=ablation", "backend=simulate", "data.limit=16")
     assert not any(row["unusable_predictions"] for row in rows.values())

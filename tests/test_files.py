@@ -203,5 +203,5 @@ def test_an_output_file_is_training_data(tmp_path, caplog):
         {"prompt": "c", "num_tokens": 9},
     ]
     (tmp_path / "a.json").write_text(json.dumps(rows))
-    assert read_queries(tmp_path / "a.json") == [Query("a", (7,)), Query("c")]
+    assert read_queries(tmp_path / "a.json") == [Query("a", (7,)), Query("c", (9,))]
     assert "Left out 2 rows" in caplog.text

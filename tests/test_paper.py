@@ -84,6 +84,7 @@ def test_every_table_and_figure_is_made_logged_reused_and_redrawn(
 
     monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
     with monkeypatch.context() as patch:
+        patch.setattr("lpp.experiments.preflight._estimate", lambda *_: None)
         patch.setattr(Loop, "step", lambda _: pytest.fail("something was run again"))
         assert paper(tmp_path / "second", *options)[0].rows == results.rows
 

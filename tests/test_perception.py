@@ -16,10 +16,12 @@ from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec, make_request
 from lpp.errors import UserError
 from lpp.perception import load_predictor, train_predictor
+from lpp.perception import lora as full
 from lpp.perception.bert import Bert
 from lpp.perception.constant import Constant
 from lpp.perception.len_token import LenToken
-from lpp.perception.lora import REQUEST, Lora
+from lpp.perception.lora import Lora
+from lpp.perception.lora_paper import REQUEST, PaperLora
 from lpp.perception.metrics import accuracy, coverage
 from lpp.perception.pia import PerceptionInAdvance
 from lpp.perception.po import PerceptionOnly
@@ -65,7 +67,7 @@ def probe(engine, tmp_path_factory):
 @pytest.fixture(scope="module")
 def lora(engine, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
-    trained(Lora(cell=200, rank=32, alpha=32, dropout=0, **TUNING), engine, folder)
+    trained(PaperLora(cell=200, rank=32, alpha=32, dropout=0, **TUNING), engine, folder)
     return folder
 
 
@@ -122,6 +124,55 @@ def test_lora_learns_the_number_and_the_end_token_that_is_also_the_pad(engine, l
     assert peft(torch.tensor([tokens])).logits[0, -1].argmax() == tiny.END
 
 
+def test_lora_gives_pefts_distribution_in_one_pass(engine, tiny_llama, tmp_path):
+    predictor = trained(Lora(**TUNING | {"epochs": 6, "learning_rate": 1e-2}), engine, tmp_path)
+    long, short = predictor.predict(["5 ZZZZZZZZ", "5 no"])
+    assert predictor.work.steps == 1
+    check_learned(predictor)
+    # Unrounded, and with the longest of four above a single response.
+    assert short.length == pytest.approx(38, abs=15) and long.quantile(0.5) == pytest.approx(
+        300, abs=50
+    )
+    assert long.length == round(long.longest_quantile(0.5)) > long.quantile(0.5)
+
+    peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_llama), tmp_path)
+    logits = peft(torch.tensor([encode("5 ZZZZZZZZ", engine.tokenizer, full.REQUEST)])).logits[
+        0, -1
+    ]
+    mass = logits[engine.tokenizer.encode_text("ABCDEFGHIJKLM")].softmax(0)
+    np.testing.assert_allclose(long.cdf[1:], mass.cumsum(0)[:-1].detach(), atol=1e-3)
+    predictor.cell = 50
+    assert predictor.predict(["5 ZZZZZZZZ"])[0].length == -(-long.length // 50) * 50
+
+
+def test_lora_reads_a_model_on_the_padded_path(tmp_path):
+    engine = engine_for(tiny.save(tmp_path / "model", "gemma2", attn_logit_softcapping=2.0))
+    predictor = trained(Lora(epochs=1), engine, tmp_path / "out", count=8)
+    together, (alone,) = predictor.predict(["a long prompt", "hi"]), predictor.predict(["hi"])
+    np.testing.assert_allclose(together[1].cdf, alone.cdf, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_little_memory_and_float16_change_no_gradient(tiny_llama, tmp_path, monkeypatch, caplog):
+    def losses(dtype):
+        logged = []
+        trained(
+            Lora(epochs=4, learning_rate=1e-3),
+            engine_for(tiny_llama, dtype),
+            tmp_path,
+            8,
+            logged.append,
+        )
+        return [entry["loss"] for entry in logged]
+
+    roomy = losses("float32")
+    assert roomy[-1] < 0.95 * roomy[0] and losses("float16") == pytest.approx(roomy, rel=0.01)
+    monkeypatch.setattr("lpp.engine.budget.usable_memory", lambda _: 1000)
+    with caplog.at_level("INFO", "lpp"):
+        assert losses("float32") == pytest.approx(roomy, rel=1e-4)
+    assert "computed twice" in caplog.text
+
+
 def test_predicting_leaves_generation_unchanged_even_when_it_fails(lora, tiny_llama, monkeypatch):
     llm, params = LLM(tiny_llama, dtype="float32", kv_tokens=4096), SamplingParams(max_tokens=10)
     before, predictor = llm.generate(random_prompts(), params), load_predictor(lora, llm.engine)
@@ -153,7 +204,7 @@ def test_a_quantized_base_goes_on_learning_after_an_evaluation(quantization, dev
         [],
     )
     predictor = trained(
-        Lora(cell=512, **TUNING | {"epochs": 3}), engine, tmp_path / "out", 60, logged.append
+        PaperLora(cell=512, **TUNING | {"epochs": 3}), engine, tmp_path / "out", 60, logged.append
     )
     first, _, last = (entry["held_out_loss"] for entry in logged if "epoch" in entry)
     assert last < 0.9 * first

@@ -4,11 +4,10 @@ defaults:
   - /predictor@experiment.methods.pooling: pooling
   - /predictor@experiment.methods.len_token: len_token
   - /predictor@experiment.methods.po: po
+  - /predictor@experiment.methods.lora_paper: lora_paper
   - /predictor@experiment.baselines.constant: constant
   - /predictor@experiment.baselines.tfidf: tfidf
   - /predictor@experiment.probe: probe
-  - /predictor@experiment.stand_in: stand_in
-  - /predictor@experiment.probe_stand_in: tfidf # priced as a shared probe: a token a prompt
   - _self_
 
 experiment:

@@ -7,6 +7,7 @@ defaults:
   - /predictor@experiment.predictors.po: po
   - /predictor@experiment.predictors.pooling: pooling
   - /predictor@experiment.predictors.len_token: len_token
+  - /predictor@experiment.predictors.lora_paper: lora_paper
   - /predictor@experiment.predictors.lora: lora
   - /predictor@experiment.predictors.probe: probe
 

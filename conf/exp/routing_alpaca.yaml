@@ -15,6 +15,7 @@ experiment:
   workload:
     _target_: lpp.experiments.routing_workloads.Prompts
     seconds: 120
+    prefix_tokens: null # 1,900 before our data sets, and none before your own prompts
     # 26 of SmolLM2-360M's 32 layers, and MiniLM, against Mistral-7B. TF-IDF is priced as MiniLM.
     reader_shares: { probe: 0.0406, bert: 0.0031, tfidf: 0.0031 }
   target_s: 8

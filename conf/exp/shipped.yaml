@@ -1,9 +1,8 @@
 # @package _global_
 # With train_predictor.py: remakes the lengths and predictors in lpp/data/bundled.
 defaults:
-  - /predictor@experiment.predictors.lora_max: lora
-  - /predictor@experiment.predictors.lora_mean: lora
-  - /predictor@experiment.predictors.lora_unbinned: lora
+  - /predictor@experiment.predictors.lora: lora
+  - /predictor@experiment.predictors.lora_paper: lora_paper
   - /predictor@experiment.predictors.len_token: len_token
   - /predictor@experiment.predictors.probe: probe
   - _self_
@@ -11,6 +10,3 @@ defaults:
 use_shipped: false
 experiment:
   _target_: lpp.experiments.training.Shipping
-  predictors:
-    lora_mean: { target: mean }
-    lora_unbinned: { cell: 1 }

@@ -8,3 +8,4 @@ fetch_wild: false
 epochs: 3
 batch_size: 16
 learning_rate: 1.0e-3
+lora_learning_rate: 1.5e-3

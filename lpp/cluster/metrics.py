@@ -1,7 +1,7 @@
-"""The figures of one simulated run, and their means and intervals over several."""
+"""The figures of one simulated run."""
 
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 
 import numpy as np
 
@@ -51,16 +51,6 @@ def measure(outcomes: Sequence[Outcome], replicas: int) -> dict[str, float]:
         "host_decision_s": fmean(decisions),
     }
     return {key: float(value) for key, value in figures.items()}
-
-
-def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% confidence interval of the mean, by Student's t."""
-    from scipy.special import stdtrit
-
-    if len(values) < 2:
-        return None
-    half = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / len(values) ** 0.5
-    return fmean(values) - half, fmean(values) + half
 
 
 def highest_rate(curve: Sequence[tuple[float, float]], target: float) -> float | None:

@@ -72,6 +72,7 @@ class ShortestFirst(Continuous):
     """
 
     uses_forecasts: ClassVar[bool] = True
+    needs_forecasts: ClassVar[bool] = False
 
     patience: NonNegative = 300.0
     deadline: Annotated[float, Field(ge=1)] = 1.5

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,27 +35,57 @@ class DataSpec:
     proxy: str | None = None  # for configs: who reads prompts when the lengths' model is too large
 
     @property
+    def is_users(self) -> bool:
+        return bool(self.path or self.hub)
+
+    @property
     def is_paper(self) -> bool:
-        return self.name == "alpaca_vicuna" and not (self.path or self.hub)
+        return self.name == "alpaca_vicuna" and not self.is_users
 
     @property
     def title(self) -> str:
         return self.path.name if self.path else self.hub or self.name
 
 
+class Data:
+    """A data set, which is read once, when it is first needed."""
+
+    def __init__(self, spec: DataSpec) -> None:
+        self.spec = spec
+
+    @cached_property
+    def train(self) -> list[Query]:
+        return _cap(self._whole.train, self.spec.train_limit, self.spec.sample_limit, "train_limit")
+
+    @cached_property
+    def eval(self) -> list[Query]:
+        return _cap(self._whole.eval, self.spec.limit, self.spec.sample_limit, "limit")
+
+    @cached_property
+    def scheduled(self) -> list[Query]:
+        """The evaluation prompts; of the paper's, the authors' own sample."""
+        if not self.spec.is_paper:
+            return self.eval
+        order = np.random.RandomState(42).permutation(len(self._whole.eval))
+        return [self._whole.eval[i] for i in order[: self.spec.limit]]
+
+    def limit(self) -> int:
+        """On responses: the paper's, or the longest that the user's own data records."""
+        queries = [*self._whole.train, *self._whole.eval] if self.spec.is_users else []
+        return max([VICUNA_LIMIT, *(length for query in queries for length in query.lengths)])
+
+    @cached_property
+    def _whole(self) -> Splits:
+        return _load(self.spec)
+
+
 def load_splits(spec: DataSpec, for_scheduling: bool = False) -> Splits:
-    splits = _load(spec)
-    queries = splits.eval
-    if spec.is_paper and for_scheduling:  # the authors' own sample
-        queries = [queries[i] for i in np.random.RandomState(42).permutation(len(queries))]
-    return Splits(
-        _cap(splits.train, spec.train_limit, spec.sample_limit, "train_limit"),
-        _cap(queries, spec.limit, spec.sample_limit, "limit"),
-    )
+    data = Data(spec)
+    return Splits(data.train, data.scheduled if for_scheduling else data.eval)
 
 
 def _cap(queries: list[Query], limit: int | None, default: int | None, key: str) -> list[Query]:
-    if limit is None and default and len(queries) > default and not queries[0].lengths:
+    if limit is None and default and len(queries) > default and not all(q.lengths for q in queries):
         log.info("Taking %d of %d prompts; data.%s sets how many", default, len(queries), key)
         limit = default
     return queries[:limit]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lpp.data.logs import recorded_lengths
 from lpp.data.records import Messages, Query
 from lpp.data.shapes import has_prompt, is_request, no_column, prompt_of
 from lpp.data.tables import read_csv, read_parquet
@@ -49,19 +50,17 @@ def read_rows(path: Path, column: str | None = None) -> Iterator[Row]:
 
 
 def read_queries(path: Path, column: str | None = None) -> list[Query]:
-    """The rows that have a prompt; with their lengths, if `lpp generate` wrote the file."""
+    """The rows that have a prompt, each with its response's length if it records one."""
     queries, left_out, first = [], 0, ""
     for row in read_rows(path, column):
-        reason, length = row.fields.get("finish_reason"), row.fields.get("num_tokens")
-        if row.error or reason == "error":
-            left_out += 1
-            first = first or f"line {row.line}: {row.error or row.fields.get('error')}"
-        elif reason in ("stop", "length") and isinstance(length, int) and length > 0:
-            queries.append(Query(row.prompt, (length,)))
-        else:
-            queries.append(Query(row.prompt))
+        try:
+            if row.error or row.fields.get("finish_reason") == "error":
+                raise UserError(row.error or row.fields.get("error"))
+            queries.append(Query(row.prompt, recorded_lengths(row.fields)))
+        except UserError as error:
+            left_out, first = left_out + 1, first or f"line {row.line}: {error}"
     if not queries:
-        raise UserError(f"{path}: no row has a usable prompt ({first})")
+        raise UserError(f"{path}: no row can be used ({first})")
     if left_out:
         log.warning("Left out %d rows of %s that are in error, first at %s", left_out, path, first)
     return queries

@@ -10,6 +10,8 @@ import torch
 from lpp.errors import UserError
 from lpp.scheduling import Limits
 
+GPU_STEP = Limits(512, 8192)
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -22,21 +24,28 @@ class Budget:
 UNPAGED = Budget(1 << 17, 8192, Limits(32, 1 << 17))
 
 
-def plan(model: Any, token_bytes: int) -> Budget:
-    """Divide the free memory. A GPU is ours alone; half of the host's is left to others."""
-    if model.device.type == "cuda":
-        gc.collect()
-        torch.cuda.empty_cache()
-        free, speed = torch.cuda.mem_get_info(model.device)[0], Limits(512, 8192)
-    else:
-        # Enough to keep every core's products at their peak; more only makes steps long.
-        threads = min(8, max(2, torch.get_num_threads()))
-        free, speed = psutil.virtual_memory().available // 2, Limits(256, 512 * threads)
+def usable_memory(device: torch.device) -> int:
+    """In bytes. A GPU is ours alone; half of the host's free memory is left to others."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // 2
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
-    # An eighth is for a step's logits and activations, and for CUDA graphs.
-    config, working = model.config.get_text_config(), free // 8
-    rows = min(speed.rows, max(1, working // 3 // (12 * config.vocab_size)))
-    tokens = min(speed.tokens, max(rows, working // 3 // (64 * config.hidden_size)))
+
+def plan(model: Any, token_bytes: int) -> Budget:
+    """The budget of a loaded model, whose KV takes `token_bytes` for each token."""
+    # Enough to keep every core's products at their peak; more only makes steps long.
+    cpu_step = Limits(256, 512 * min(8, max(2, torch.get_num_threads())))
+    step = GPU_STEP if model.device.type == "cuda" else cpu_step
+    return divide(usable_memory(model.device), model.config.get_text_config(), token_bytes, step)
+
+
+def divide(free: int, config: Any, token_bytes: int, step: Limits) -> Budget:
+    """Share out `free` bytes. `step` is the most that would make the device any faster."""
+    working = free // 8  # for a step's logits and activations, and for CUDA graphs
+    rows = min(step.rows, max(1, working // 3 // (12 * config.vocab_size)))
+    tokens = min(step.tokens, max(rows, working // 3 // (64 * config.hidden_size)))
     total = (free - working) // token_bytes
     aside = min(8192, max(1024, total // 8))
     if total < aside + 256:

@@ -47,6 +47,10 @@ class Engine:
     def paged(self) -> bool:
         return self.runner.paged
 
+    def facts(self) -> dict[str, str]:
+        """How the model really runs, which is known only once it is loaded."""
+        return {"path": self.runner.path_name, "dtype": self.runner.dtype_name}
+
     def unload(self) -> None:
         """Free the model's memory, as before training. It loads again when it is next used."""
         if runner := self.__dict__.pop("runner", None):

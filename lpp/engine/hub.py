@@ -1,5 +1,6 @@
 """Finding a model's files, on the hub or in a folder."""
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from lpp.settings import digest
 @contextmanager
 def fetching(name: str) -> Iterator[None]:
     """Turn a failure to get model `name` into a message that says how to supply it."""
+    # For weights in .bin files, transformers would otherwise ask the hub to convert the model.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
         yield
     except (OSError, ValueError) as error:

@@ -59,6 +59,7 @@ class Job:
     vocab_size: int | None = None
     work: Work = field(default_factory=Work)
     seconds: float = 0.0
+    largest_batch: int = 0  # the most rows in a step so far
 
     def run(self, requests: Iterable[Request], window: int | None = None) -> Iterator[Request]:
         """Yield each request as it finishes, holding at most `window` unanswered ones."""
@@ -81,6 +82,7 @@ class Job:
                 loop = self._start(unanswered.values())
                 continue
             self.work, self.seconds = loop.work, self.backend.now() - began
+            self.largest_batch = max(self.largest_batch, loop.rows)
             for request in finished:
                 yield unanswered.pop(request.id)
 

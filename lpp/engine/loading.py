@@ -1,4 +1,4 @@
-"""Transformers' own model for a spec, on the best device and in the best type that it has."""
+"""Transformers' own model for a spec."""
 
 import logging
 import sys
@@ -9,31 +9,11 @@ from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils.logging import disable_progress_bar
 
+from lpp.engine.device import pick_dtype
 from lpp.engine.hub import fetching
-from lpp.engine.spec import DType, ModelSpec
-from lpp.errors import UserError
+from lpp.engine.spec import ModelSpec
 
 log = logging.getLogger(__name__)
-
-
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    count = {"cpu": 1, "cuda": torch.cuda.device_count()}.get(kind, 0)
-    if (index or "0") not in map(str, range(count)):
-        raise UserError(f"this machine has no device {name!r}; use auto, cpu, cuda or cuda:N")
-    return torch.device(name)
-
-
-def pick_dtype(name: DType, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        return getattr(torch, name)
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
-    # Emulated bf16 is slower than fp32.
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def import_bitsandbytes() -> None:
@@ -49,6 +29,20 @@ def import_bitsandbytes() -> None:
             sys.modules["kernels"] = hidden
 
 
+def load_config(spec: ModelSpec) -> Any:
+    if spec.random_config:
+        return AutoConfig.for_model(**spec.random_config)
+    with fetching(spec.name):
+        return AutoConfig.from_pretrained(spec.name, trust_remote_code=spec.trust_remote_code)
+
+
+def count_parameters(spec: ModelSpec) -> int:
+    """From the config alone."""
+    config, trust = load_config(spec), spec.trust_remote_code
+    with fetching(spec.name), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust).num_parameters()
+
+
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
     dtype = pick_dtype(spec.dtype, device)
     log.info("Loading %s on %s in %s", spec.name, device, spec.quantization or dtype)
@@ -57,25 +51,26 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
     if spec.random_config:
         with torch.random.fork_rng(), device:
             torch.manual_seed(0)
-            config = AutoConfig.for_model(**spec.random_config)
-            return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+            return AutoModelForCausalLM.from_config(load_config(spec), dtype=dtype).eval()
 
     options: dict[str, Any] = {"trust_remote_code": spec.trust_remote_code}
     with fetching(spec.name):
-        config = AutoConfig.from_pretrained(spec.name, **options)
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        if getattr(load_config(spec).get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # SDPA has no soft cap
         if spec.quantization:
             import_bitsandbytes()
+            options["device_map"] = {"": device}
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=spec.quantization == "4bit",
                 load_in_8bit=spec.quantization == "8bit",
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_compute_dtype=dtype,
             )
-        model = AutoModelForCausalLM.from_pretrained(
-            spec.name, dtype=dtype, device_map={"": device}, **options
-        )
+        model = AutoModelForCausalLM.from_pretrained(spec.name, dtype=dtype, **options)
+    if not spec.quantization:
+        # Moved one by one, each weight has GPU memory of its own, which fusing can give back.
+        # A device map would put them all in one allocation, and strand gigabytes in its holes.
+        model.to(device)
     for layer in repacking_layers(model):
         if layer.in_features % 64 or layer.out_features % 32:  # the repacking would fail
             layer.support_avx512bf16_for_cpu = False

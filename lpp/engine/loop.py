@@ -13,6 +13,7 @@ class Loop:
         self.policy.start(pool, limits)
         self.backend = backend
         self.work = Work()
+        self.rows = 0  # in the latest step
 
     def step(self) -> list[Request]:
         """Run one step, and return the requests that it completed."""
@@ -22,7 +23,7 @@ class Loop:
         return self.policy.update()
 
     def _record(self, step: Step, tokens: list[int], work: Work) -> None:
-        self.work += work
+        self.work, self.rows = self.work + work, len(step.requests)
         sampled = iter(tokens)
         for request, count in zip(step.requests, step.counts, strict=True):
             request.computed += count

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lpp.engine.device import triton_fault
 from lpp.engine.fused import can_fuse, fuse
 from lpp.engine.graphs import GraphedModel
 from lpp.engine.kernels import fast_kernels
@@ -45,34 +46,53 @@ PATHS: dict[str, Callable[[Any], Path]] = {
     "paged, plain kernels": lambda model: PagedModel(model, Kernels(), _KV_TOKENS),
     "padded": PaddedModel,
 }
+_FUSING = ("graphed", "fused")
+
+
+class Reference:
+    """The untouched model's logits, for the paths that are then built on it to be held to."""
+
+    def __init__(self, model: Any) -> None:
+        self._texts = _probe_texts(model.get_input_embeddings().num_embeddings)
+        with torch.inference_mode():
+            rows = (torch.tensor([text], device=model.device) for text in self._texts)
+            self._logits = [model(row, use_cache=False).logits[0] for row in rows]
+        quantized = getattr(model, "is_quantized", False)
+        self._tolerance = _TOLERANCE[torch.bfloat16 if quantized else model.dtype]
+
+    def check(self, path: Path) -> float:
+        """The relative error of the path's logits, which must be within the tolerance."""
+        if not (error := _error(path, self._texts, self._logits)) <= self._tolerance:
+            raise ArithmeticError(f"its logits are off by {error:.1%}")
+        return error
+
+
+def paths_for(model: Any, device: torch.device) -> list[str]:
+    """Those that are worth trying, the fastest first."""
+    unfit = set() if can_fuse(model) else set(_FUSING)
+    if device.type != "cuda":
+        unfit.add("graphed")
+    return [name for name in PATHS if name not in unfit]
 
 
 def choose_path(load: Callable[[], Any]) -> tuple[str, Path]:
     """`load` is called again whenever a failed path has left the model transformed."""
     model = load()
-    attention = model.config._attn_implementation
-    texts = _probe_texts(model.get_input_embeddings().num_embeddings)
-    with torch.inference_mode():
-        expected = [
-            model(torch.tensor([t], device=model.device), use_cache=False).logits[0] for t in texts
-        ]
-    tolerance = _TOLERANCE[torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype]
+    attention, reference = model.config._attn_implementation, Reference(model)
+    names = paths_for(model, model.device)
+    if model.device.type == "cuda" and (fault := triton_fault()):
+        log.warning("The fast GPU kernels cannot run, so this will be far slower. %s", fault)
+        names = names[names.index("paged") + 1 :]
 
-    for name, build in PATHS.items():
-        fusing = name in ("graphed", "fused")
-        if (fusing and not can_fuse(model)) or (name == "graphed" and model.device.type != "cuda"):
-            continue
+    for name in names:
         try:
-            path = build(model)
-            error = _error(path, texts, expected)
-            if error <= tolerance:
-                log.debug("The %s path is within %.1e of the model's own logits", name, error)
-                return name, path
-            reason = f"its logits are off by {error:.1%}"
+            path = PATHS[name](model)
+            reference.check(path)
+            return name, path
         except Exception as failure:  # whatever stops a fast path, the next one may still run
             reason = " ".join(str(failure).split())[:200]
         log.warning("This model cannot take the %s path, so it will be slower: %s", name, reason)
-        if fusing:
+        if name in _FUSING:
             model = path = None  # type: ignore[assignment]
             gc.collect()
             model = load()

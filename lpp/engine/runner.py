@@ -2,20 +2,21 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from lpp.engine.budget import UNPAGED, plan
+from lpp.engine.device import current, pick_device
 from lpp.engine.job import Memory
-from lpp.engine.loading import load_model, pick_device
+from lpp.engine.loading import load_model
 from lpp.engine.padded import PaddedModel
 from lpp.engine.paged import PagedModel
 from lpp.engine.paths import choose_path
 from lpp.engine.sampler import sample
-from lpp.engine.spec import EngineSpec, ModelSpec
+from lpp.engine.spec import HELPER_KV_TOKENS, EngineSpec, ModelSpec
 from lpp.engine.states import decoder_layers
 from lpp.scheduling import Step
 
@@ -23,7 +24,7 @@ from lpp.scheduling import Step
 class Runner:
     def __init__(self, model: ModelSpec, spec: EngineSpec) -> None:
         self.device = pick_device(spec.device)
-        with self._on_device():
+        with current(self.device):
             self.path_name, self.path = choose_path(lambda: load_model(model, self.device))
         self.model = self.path.model
         self.vocab_size: int = self.model.get_input_embeddings().num_embeddings
@@ -34,11 +35,11 @@ class Runner:
         budget = UNPAGED
         if isinstance(self.path, PagedModel):
             budget = plan(self.model, self.path.cache.token_bytes)
-            with self._on_device():
+            with current(self.device):
                 self.path.resize(spec.kv_tokens or budget.kv_tokens)
                 self.path.prepare(spec.max_rows or budget.limits.rows)
-        self.limits, self._aside_tokens = budget.limits, budget.aside_tokens
-        self.memory = Memory(spec.kv_tokens or budget.kv_tokens)
+        self.limits, self.memory = budget.limits, Memory(spec.kv_tokens or budget.kv_tokens)
+        self._aside_tokens = min(budget.aside_tokens, max(HELPER_KV_TOKENS, self.memory.tokens))
 
     @cached_property
     def parameters(self) -> int:
@@ -52,11 +53,25 @@ class Runner:
     def paged(self) -> bool:
         return isinstance(self.path, PagedModel)
 
-    @torch.inference_mode()
+    @property
+    def dtype_name(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
+
     def forward(self, step: Step) -> list[int]:
+        with self._computing():
+            return sample(self.path(step), step.sampled())
+
+    def logits(self, step: Step, tokens: list[int]) -> torch.Tensor:
+        """Of `tokens` alone, for each of the step's sampled requests."""
+        with self._computing():
+            logits = self.path(step)
+            return logits[:, tokens].float().cpu() if len(logits) else logits
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
         try:
-            with self._on_device():
-                return sample(self.path(step), step.sampled())
+            with torch.inference_mode(), current(self.device):
+                yield
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
                 raise MemoryError(str(error)) from None
@@ -83,10 +98,6 @@ class Runner:
         del self.path, self.model
         gc.collect()
         torch.cuda.empty_cache()
-
-    def _on_device(self) -> Any:
-        """Triton and CUDA graphs work on the current device, whichever the tensors are on."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
 
 def _context(config: Any) -> int | None:

@@ -10,6 +10,8 @@ BackendName = Literal["live", "replay", "simulate"]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["4bit", "8bit"]
 
+HELPER_KV_TOKENS = 2048  # a few prompts of the most that a predictor reads
+
 
 @settings
 class ModelSpec:
@@ -42,4 +44,4 @@ class EngineSpec:
 
     def for_helper(self) -> "EngineSpec":
         """For a second, smaller model on the same device, which must leave it the memory."""
-        return EngineSpec(device=self.device, kv_tokens=16384)
+        return EngineSpec(device=self.device, kv_tokens=HELPER_KV_TOKENS)

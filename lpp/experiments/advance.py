@@ -6,9 +6,11 @@ from functools import partial
 from statistics import fmean
 from typing import Literal
 
+from lpp.data.datasets import Data
 from lpp.data.records import Prompt
 from lpp.engine import Engine, ModelSpec
 from lpp.engine.hub import revision
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
 from lpp.perception.metrics import accuracy
 from lpp.perception.pia import PerceptionInAdvance
@@ -29,19 +31,34 @@ class AdvanceStudy:
     models: list[str]
     limit: Count | None = 175  # prompts; the paper's seed tasks are this many
 
+    def plan(self, plan: Plan) -> None:
+        plan.read_prompts()
+        plan.read("engine.kv_tokens", "engine.max_rows", "engine.max_step_tokens")
+        for model in self._models(plan.run):
+            plan.load(model)
+        count = len(self._prompts(self._data(plan.run)))
+        plan.other.append(f"ask {', '.join(self.models)} for the lengths of {count} answers")
+
+    def _models(self, run: Run) -> list[ModelSpec]:
+        own = run.config.model
+        return [own if n == own.name else ModelSpec(name=n) for n in dict.fromkeys(self.models)]
+
+    def _data(self, run: Run) -> Data:
+        spec = run.config.data
+        return Data(replace(spec, name="seed_tasks")) if spec.is_paper else run.data
+
+    def _prompts(self, data: Data) -> list[Prompt]:
+        return [query.prompt for query in data.eval[: self.limit]]
+
     def tables(self, run: Run) -> list[Table]:
-        config = run.config
-        data = replace(config.data, name="seed_tasks") if config.data.is_paper else config.data
-        prompts = [query.prompt for query in run.eval_queries(data=data)[: self.limit]]
+        prompts = self._prompts(data := self._data(run))
         rows: list[Row] = []
-        for name in dict.fromkeys(self.models):
-            model = config.model if name == config.model.name else ModelSpec(name=name)
-            engine = run.engine if model is config.model else Engine(model, config.engine)
-            measure = partial(_study, engine, prompts, config.max_tokens)
+        for model in self._models(run):
+            engine = run.engine if model is run.config.model else Engine(model, run.config.engine)
+            measure = partial(_study, run, engine, prompts)
             measured = run.measured(("advance", model, revision(model), prompts), measure)
-            setting = {"model": name, "data": f"{len(prompts)} prompts of {data.title}"}
+            setting = {"model": model.name, "data": f"{len(prompts)} prompts of {data.spec.title}"}
             rows += [row | run.setting("live") | setting for row in measured]
-            engine.unload()
         note = "A prompt is scored where there is both a usable number and an answer."
         first = [row for row in rows if (row["method"], row["unit"]) == ("pia", "words")]
         return [
@@ -50,7 +67,16 @@ class AdvanceStudy:
         ]
 
 
-def _study(engine: Engine, prompts: Sequence[Prompt], limit: int) -> list[Row]:
+def _study(run: Run, engine: Engine, prompts: Sequence[Prompt]) -> list[Row]:
+    if engine is run.engine:
+        return _asked(engine, prompts, run.max_tokens)
+    run.engine.unload()  # a GPU has room for one KV cache
+    rows = _asked(engine, prompts, run.max_tokens)
+    engine.unload()
+    return rows
+
+
+def _asked(engine: Engine, prompts: Sequence[Prompt], limit: int) -> list[Row]:
     tokenizer, model = engine.tokenizer, engine.model.name.rpartition("/")[2]
     plain, _ = ask(
         engine, [encode(p, tokenizer) for p in prompts], SamplingParams(max_tokens=limit)
@@ -72,7 +98,7 @@ def _study(engine: Engine, prompts: Sequence[Prompt], limit: int) -> list[Row]:
             | {"length_ratio": sum(a for a, _ in both) / sum(b for _, b in both) if both else None}
         )
         rows.append(_row("po", unit, model, po.estimates(prompts), without, limit))
-    return rows
+    return [row | engine.facts() for row in rows]
 
 
 def _row(

@@ -7,19 +7,18 @@ from dataclasses import asdict, replace
 from omegaconf import OmegaConf
 from tqdm import tqdm
 
-from lpp.engine import CostModel, Work, make_request
-from lpp.engine.loop import Loop
-from lpp.experiments.config import Experiment
+from lpp.engine import CostModel, Work
+from lpp.engine.timing import Timings, time_steps
+from lpp.experiments.config import Timed
 from lpp.experiments.environment import hardware
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
 from lpp.reporting.published import ALWAYS_512
 from lpp.reporting.tables import Column, Table
-from lpp.scheduling import BlockPool, Continuous, SamplingParams
+from lpp.scheduling import Continuous
 from lpp.settings import settings
 
 log = logging.getLogger(__name__)
-
-Timings = list[tuple[Work, float]]
 
 _AUTHORS_PROMPT = 60
 _VICUNA_PARAMETERS = 32 * (4 * 4096 * 4096 + 3 * 4096 * 11008)
@@ -29,15 +28,24 @@ _AUTHORS_TOKEN_S = 1e-4
 
 
 @settings
-class Calibration(Experiment):
+class Calibration(Timed):
     """Times the present model on this machine or, with `authors`, fits their published figure."""
 
     authors: bool = False
 
+    def plan(self, plan: Plan) -> None:
+        plan.read("experiment.repeats", only_if=not self.authors)
+        if self.authors:
+            plan.other.append("fit a cost model to the paper's figure")
+        else:
+            plan.load(plan.config.model)
+            plan.other.append("fit a cost model to the times of jobs on random tokens")
+
     def run(self, run: Run) -> None:
-        cost, timings = fit_authors() if self.authors else _fit_here(run)
+        cost, timings = fit_authors() if self.authors else _fit_here(run, self.repeats)
         misfit = sum(abs(cost.seconds(w) - s) for w, s in timings) / sum(s for _, s in timings)
         row = {"name": "fit", **asdict(cost), "misfit": misfit}
+        row |= {} if self.authors else run.engine.facts()
         prices = [Column(key, key, ".3g") for key in row if key.endswith("_s")]
         columns = [Column("origin", "Origin"), *prices, Column("misfit", "Misfit", ".1%")]
         run.report(Table("calibration", "Seconds for each unit of work", columns, [row]))
@@ -47,28 +55,19 @@ class Calibration(Experiment):
         log.info("To simulate with it, add: cost=measured --config-dir %s", run.out)
 
 
-def _fit_here(run: Run) -> tuple[CostModel, Timings]:
+def _fit_here(run: Run, repeats: int) -> tuple[CostModel, Timings]:
     rng, rows = random.Random(0), run.engine.job(Continuous()).limits.rows
     # Rows, prompt tokens and the longest response. Responses must be long and uneven: blocks
     # taken while decoding lie scattered, and are slower to read than a prompt's.
-    shapes = [(2, 48, 2), (1, 48, 48), (4, 32, 128), (16, 32, 384), (64, 32, 384), (rows, 32, 256)]
+    shapes = [(1, 48, 48), (4, 32, 128), (16, 32, 384), (64, 32, 384), (rows, 32, 256)]
     shapes += [(16, 256, 48), (2, 1000, 16)]
+    time_steps(run.engine, 48, [2, 2], rng)  # only warms up
     timings: Timings = []
-    for count, prompt, longest in tqdm(shapes, "Timing", leave=False):
-        lengths = {i: rng.randint(longest // 8 + 1, longest) for i in range(count)}
-        job = run.engine.job(Continuous(), "replay", lengths)
-        loop = Loop(job.policy, job.backend, BlockPool(job.memory.tokens), job.limits)
-        room = min(job.context or job.memory.tokens, job.memory.tokens) // 2
-        for i in range(count):
-            tokens = rng.choices(range(job.vocab_size or 1), k=min(prompt, room))
-            loop.policy.add(make_request(i, tokens, SamplingParams(max_tokens=min(longest, room))))
-        while count:
-            loop.work, began = Work(), job.backend.now()
-            count -= len(loop.step())
-            timings.append((loop.work, job.backend.now() - began))
-    timings = timings[2:]  # the first job only warms up
+    for count, prompt, longest in tqdm(shapes * repeats, "Timing", leave=False):
+        lengths = [rng.randint(longest // 8 + 1, longest) for _ in range(count)]
+        timings += time_steps(run.engine, prompt, lengths, rng)
     device = hardware(run.config.engine.device)
-    dtype = str(run.engine.runner.model.dtype).removeprefix("torch.")
+    dtype = run.engine.runner.dtype_name
     origin = f"{run.config.model.name.rpartition('/')[2]} in {dtype} on {device}"
     cost = CostModel.fit(timings, origin, run.engine.runner.memory.tokens)
     return replace(cost, parameters=run.engine.runner.parameters), timings

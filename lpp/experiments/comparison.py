@@ -1,18 +1,19 @@
 """`bench_schedule.py` with no experiment: the configured policy against vanilla batches."""
 
-from lpp.experiments.config import Experiment
+from collections.abc import Iterator
+
+from lpp.experiments.cases import Cases
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench, Case
+from lpp.experiments.tables import Part, Tables
 from lpp.scheduling import Vanilla
 from lpp.settings import settings
 
 
 @settings
-class Comparison(Experiment):
-    def run(self, run: Run) -> None:
+class Comparison(Tables):
+    def parts(self, run: Run) -> Iterator[Part]:
         config = run.config
-        cases = [
-            Case("vanilla", Vanilla()),
-            Case(config.policy_name, config.policy, config.predictor),
-        ]
-        run.report(Bench(run, config.backend, Vanilla()).table("scheduling", "Scheduling", cases))
+        own = Case(config.policy_name, config.policy, Cases(config).predictor)
+        bench = Bench(run, config.backend, Vanilla(), self.repeats)
+        yield Part(bench, "scheduling", "Scheduling", [Case("vanilla", Vanilla()), own])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from hydra.utils import get_class
 from pydantic import BeforeValidator, FilePath, NonNegativeInt, TypeAdapter, ValidationError
 
-from lpp.data.datasets import VICUNA_LIMIT, DataSpec
+from lpp.data.datasets import VICUNA, VICUNA_LIMIT, DataSpec
 from lpp.engine import EngineSpec, ModelSpec
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError, describe
@@ -17,6 +17,7 @@ from lpp.scheduling import Policy
 from lpp.settings import Count, NonNegative, Positive, settings
 
 if TYPE_CHECKING:
+    from lpp.experiments.plan import Plan
     from lpp.experiments.run import Run
 
 
@@ -24,7 +25,8 @@ def _build(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     fields = dict(node)
-    target = fields.pop("_target_", None)
+    if not isinstance(target := fields.pop("_target_", None), str):
+        raise ValueError("none is chosen, so its settings have no class to go to")
     try:
         kind = get_class(target)
     except (ImportError, TypeError, ValueError) as error:
@@ -42,8 +44,17 @@ class Experiment(ABC):
     """A subclass's fields are its settings, under the key `experiment`."""
 
     @abstractmethod
+    def plan(self, plan: "Plan") -> None:
+        """Tell `plan` all that `run` will need, without doing any of it."""
+
+    @abstractmethod
     def run(self, run: "Run") -> None:
         """Measure, and hand the rows to `run.report`."""
+
+
+@settings
+class Timed(Experiment):
+    repeats: Count = 1  # of each timing
 
 
 @settings
@@ -57,6 +68,7 @@ class Scale:
     epochs: Count
     batch_size: Count
     learning_rate: Positive
+    lora_learning_rate: Positive = 1.5e-3
     fetch_wild: bool = True  # for `+exp=paper`, which otherwise uses it only if it is at hand
 
 
@@ -74,19 +86,25 @@ class Config:
     backend: BackendName | None
     trace: FilePath | None
     replicas: Count
-    max_tokens: Count
+    max_tokens: Count | None
     temperature: NonNegative
     seed: NonNegativeInt
+    sample_seed: NonNegativeInt
     out: Path
     use_shipped: bool
     rerun: bool
 
     def __post_init__(self) -> None:
-        if self.data.is_paper and self.max_tokens > VICUNA_LIMIT:
+        if self.data.is_paper and (self.max_tokens or 0) > VICUNA_LIMIT:
             raise ValueError(f"max_tokens: the recorded Vicuna lengths end at {VICUNA_LIMIT}")
         name = self.model.name
         if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not self.model.is_folder:
             raise ValueError(f"model.name: there is no folder {name}")
+
+    @property
+    def simulates_vicuna(self) -> bool:
+        """Such a run must work on any machine, so it never loads the model."""
+        return self.backend == "simulate" and self.model.name == VICUNA
 
 
 def check(config: dict[str, Any]) -> Config:

@@ -31,8 +31,9 @@ def environment(with_torch: bool) -> dict[str, Any]:
     if with_torch:
         import torch
 
-        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        facts["cpu"] = capabilities.get("cpu_name", platform.machine())
+        from lpp.engine.device import cpu_name
+
+        facts["cpu"] = cpu_name()
         facts["threads"] = torch.get_num_threads()
         facts["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     return facts
@@ -40,11 +41,15 @@ def environment(with_torch: bool) -> dict[str, Any]:
 
 def hardware(device: str) -> str:
     """What `device` stands for on this machine, in words."""
-    machine = environment(with_torch="torch" in sys.modules)
-    if machine.get("gpu") and device != "cpu":
-        return machine["gpu"]
-    cores = machine.get("threads", machine["cores"])
-    return f"{cores} core{'s' * (cores > 1)} of {machine.get('cpu', platform.machine())}"
+    if "torch" not in sys.modules:  # then no device was used
+        return f"{os.cpu_count()} cores of {platform.machine()}"
+    import torch
+
+    from lpp.engine.device import describe
+
+    return describe(
+        torch.device(device.replace("auto", "cuda") if torch.cuda.is_available() else "cpu")
+    )
 
 
 def code_version(*objects: object) -> str:

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 SHIPPED = BUNDLED / "lengths.json"
 
+Prompts = dict[str, str | Messages]  # by their digests
+
 
 @dataclass
 class Sampler:
@@ -37,10 +39,10 @@ class Sampler:
 
     def label(self, queries: Sequence[Query]) -> list[Query]:
         """`queries` with their lengths. One that the model cannot answer is left out."""
-        prompts = {digest(query.prompt): query.prompt for query in queries if not query.lengths}
-        known = self._shipped() if prompts and self.use_shipped else {}
-        if missing := {key: prompt for key, prompt in prompts.items() if key not in known}:
-            known |= self._cached_or_sampled(missing)
+        known, todo = self._known(queries)
+        if todo:
+            log.info("Stage 1: sampling %d prompts; %d are already done", len(todo), len(known))
+            known |= self._sampled(todo)
         labelled = (
             self._clipped(q)
             if q.lengths
@@ -50,6 +52,10 @@ class Sampler:
         if not (answered := [query for query in labelled if query.lengths]):
             raise UserError("the model could answer none of the prompts")
         return answered
+
+    def unsampled(self, queries: Sequence[Query]) -> set[str]:
+        """A digest of each prompt that `label` would have to sample."""
+        return set(self._known(queries)[1])
 
     def request(
         self, id: int, prompt: Prompt, encode: Callable[[Prompt], list[int]], temperature: float
@@ -84,21 +90,29 @@ class Sampler:
         shipped = json.loads(SHIPPED.read_bytes())
         return shipped["lengths"] if shipped["settings"] == self._settings() else {}
 
-    def _cached_or_sampled(self, prompts: dict[str, str | Messages]) -> dict[str, list[int]]:
-        store, engine = Store("lengths"), self.engine
+    def _known(self, queries: Sequence[Query]) -> tuple[dict[str, list[int]], Prompts]:
+        """The lengths that are shipped or cached, and the prompts that are left to sample."""
+        todo = {digest(query.prompt): query.prompt for query in queries if not query.lengths}
+        shipped = self._shipped() if todo and self.use_shipped else {}
+        known = {key: shipped[key] for key in todo if key in shipped}
+        if len(known) < len(todo):
+            run = self._run_key()
+            stored = Store("lengths").get([run + key for key in todo if key not in known])
+            known |= {key.removeprefix(run): lengths for key, lengths in stored.items()}
+        return known, {key: prompt for key, prompt in todo.items() if key not in known}
+
+    def _run_key(self) -> str:
+        model = self.engine.model
         # A KV budget too small for a response would cut it short.
-        run = digest(
-            self._settings(), engine.model.dtype, engine.spec.kv_tokens, revision(engine.model)
-        )
-        stored = store.get([run + key for key in prompts])
-        known = {key.removeprefix(run): lengths for key, lengths in stored.items()}
-        if todo := [key for key in prompts if key not in known]:
-            log.info("Stage 1: sampling %d prompts; %d are already done", len(todo), len(known))
-            sampled = self._sample([prompts[key] for key in todo])
-            for index, lengths in tqdm(sampled, "Sampling lengths", len(todo), unit="prompt"):
-                if lengths:
-                    store.put(run + todo[index], lengths)
-                    known[todo[index]] = lengths
+        return digest(self._settings(), model.dtype, self.engine.spec.kv_tokens, revision(model))
+
+    def _sampled(self, prompts: Prompts) -> dict[str, list[int]]:
+        store, run, keys, known = Store("lengths"), self._run_key(), list(prompts), {}
+        sampled = self._sample(list(prompts.values()))
+        for index, lengths in tqdm(sampled, "Sampling lengths", len(keys), unit="prompt"):
+            if lengths:
+                store.put(run + keys[index], lengths)
+                known[keys[index]] = lengths
         return known
 
     def _sample(self, prompts: list[str | Messages]) -> Iterator[tuple[int, list[int]]]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from lpp.data.datasets import VICUNA, WILD, wild_queries
+from lpp.data.datasets import WILD, wild_queries
 from lpp.data.sources import locate
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError
@@ -13,11 +13,11 @@ from lpp.experiments import paper_figures as figures
 from lpp.experiments.advance import AdvanceStudy
 from lpp.experiments.cases import Cases
 from lpp.experiments.config import AnyPredictor
-from lpp.experiments.perception import scores
+from lpp.experiments.perception import plan_scores, scores
+from lpp.experiments.plan import Plan
 from lpp.experiments.routing import Routing
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench, Case, sweep_backend
-from lpp.perception import Predictor
 from lpp.reporting import paper as layout
 from lpp.reporting import routing
 from lpp.reporting.results import Chart
@@ -36,18 +36,19 @@ class Reproduction(Routing):
     methods: the paper's other predictors, for Tables 3 and 4; `predictor=` is its main one.
     baselines: further rows of Table 3.
     probe: what the lpp policy schedules on.
-    stand_in, probe_stand_in: replace `predictor=` and `probe` where the model cannot read prompts.
     """
 
     methods: dict[str, AnyPredictor]
     baselines: dict[str, AnyPredictor]
     probe: AnyPredictor
-    stand_in: AnyPredictor
-    probe_stand_in: AnyPredictor
     advance: AdvanceStudy
     repeats: Count
     batch_sizes: Sizes
     group_sizes: Sizes
+
+    def plan(self, plan: Plan) -> None:
+        _Parts(self, plan.run).plan(plan)
+        self.plan_rows(plan)
 
     def run(self, run: Run) -> None:
         for part in _Parts(self, run).all():
@@ -59,21 +60,37 @@ class Reproduction(Routing):
 class _Parts:
     def __init__(self, experiment: Reproduction, run: Run) -> None:
         self.experiment, self.run, config = experiment, run, run.config
-        # Simulating Vicuna must work on any machine, and random weights perceive nothing.
-        simulated = config.backend == "simulate" and config.model.name == VICUNA
-        self.no_model = simulated or bool(config.model.random_config)
-        self.predictor = (
-            config.predictor if self._can_run(config.predictor) else experiment.stand_in
-        )
-        probe = experiment.probe if self._can_run(experiment.probe) else experiment.probe_stand_in
-        self.methods = {name: p for name, p in experiment.methods.items() if self._can_run(p)}
-        self.cases = Cases(config, self.predictor, probe)
-
-    def _can_run(self, predictor: Predictor) -> bool:
-        return not (self.no_model and predictor.reads_with_model and predictor.reader is None)
+        # Random weights perceive nothing.
+        self.no_model = config.simulates_vicuna or bool(config.model.random_config)
+        cases = self.cases = Cases(config, experiment.probe, self.no_model)
+        self.sweeps, self.real = self._bench(sweep_backend(config)), self._bench(config.backend)
+        methods, prompts = cases.beside(experiment.methods), len(self.sweeps.prompts)
+        self.compared = [
+            cases.vanilla,
+            *cases.oracles(),
+            *cases.by_predictor(methods),
+            *cases.targets(),
+        ]
+        self.after = cases.after_continuous(experiment.baselines, prompts)
+        self.groups = cases.groups(experiment.group_sizes, prompts)
+        own = {cases.predictor.name: cases.predictor}
+        if own.setdefault(cases.probe.name, cases.probe) != cases.probe:
+            own[f"{cases.probe.name}_for_lpp"] = cases.probe
+        self.scored = experiment.baselines | methods | own
 
     def _bench(self, backend: BackendName | None) -> Bench:
         return Bench(self.run, backend, self.cases.vanilla.policy, self.experiment.repeats)
+
+    def plan(self, plan: Plan) -> None:
+        plan.read("experiment.advance", only_if=not self.no_model)
+        if not self.no_model:
+            self.experiment.advance.plan(plan)
+        plan_scores(plan, self.scored)
+        self.sweeps.plan(plan, [*self.compared, *self.cases.switches(), *self.after, *self.groups])
+        self.real.plan(plan, self.cases.policies())
+        self._bench("simulate").plan(plan)
+        plan.read("scale.fetch_wild")
+        plan.other.append("make Table 6 if it can, and the figures, with further runs")
 
     def all(self) -> Iterator[Table | Chart]:
         yield from self._perception()
@@ -84,34 +101,23 @@ class _Parts:
             yield from (layout.skipped(name, _NO_MODEL) for name in ("table1", "table2"))
         else:
             yield from layout.advance(*self.experiment.advance.tables(self.run))
-        own, probe = {self.predictor.name: self.predictor}, self.cases.probe
-        if own.setdefault(probe.name, probe) != probe:
-            own[f"{probe.name}_for_lpp"] = probe
-        rows, charts = scores(self.run, self.experiment.baselines | self.methods | own)
+        rows, charts = scores(self.run, self.scored, self.experiment.repeats)
         yield layout.perception(rows)
         yield from charts
 
     def _scheduling(self) -> Iterator[Table | Chart]:
-        experiment, cases, config = self.experiment, self.cases, self.run.config
-        sweeps, real = self._bench(sweep_backend(config)), self._bench(config.backend)
-        compared = [
-            cases.vanilla,
-            *cases.oracles(),
-            *cases.by_predictor(self.methods),
-            *cases.targets(),
-        ]
-        by_predictor = sweeps.rows(compared)
+        experiment, cases, sweeps, real = self.experiment, self.cases, self.sweeps, self.real
+        by_predictor = sweeps.rows(self.compared)
         yield layout.scheduling("table4", by_predictor)
         yield layout.scheduling("table5", sweeps.rows(cases.switches()))
-        yield self._wild(sweeps, compared)
+        yield self._wild(sweeps, self.compared)
         yield layout.scheduling("policies", real.rows(cases.policies()))
-        _, paper, continuous, lpp, *_ = cases.policies()
-        after = sweeps.rows([continuous, *cases.lpp_by_predictor()])
-        yield layout.scheduling("after_continuous", after)
+        _, paper, _, lpp, *_ = cases.policies()
+        yield layout.scheduling("after_continuous", sweeps.rows(self.after))
 
         yield figures.lengths(sweeps)
         yield figures.batch_size(sweeps, self._replayed(sweeps), paper, experiment.batch_sizes)
-        yield figures.group_size(sweeps, cases.groups(experiment.group_sizes, len(sweeps.queries)))
+        yield figures.group_size(sweeps, self.groups)
         yield figures.step_time(self._replayed(real))
         if (overhead := figures.overhead([*by_predictor, *sweeps.rows([lpp])])).data["shares"]:
             yield overhead

@@ -22,7 +22,7 @@ _RANGES = "Bands are the range over repeats."
 
 def lengths(bench: Bench) -> Chart:
     run = bench.run
-    limit, queries = run.config.max_tokens, run.sampler.label(bench.queries)
+    limit, queries = run.max_tokens, run.sampler.label(bench.queries)
     recorded = np.array([query.lengths for query in queries]).clip(max=limit).T
     series = {"recorded": recorded[0]}
     if len(recorded) > 1:
@@ -45,7 +45,7 @@ def batch_size(bench: Bench, endless: Bench, paper: Case, sizes: Sequence[int]) 
     always = [_to_the_limit(endless, case.policy).rows([case])[0] for case in plain]  # type: ignore[arg-type]
     ours = {
         "until all have finished": _speeds(sizes, bench.rows(plain)),
-        f"always {bench.run.config.max_tokens} tokens": _speeds(sizes, always),
+        f"always {bench.run.max_tokens} tokens": _speeds(sizes, always),
         "sequence scheduling": _speeds(sizes, bench.rows(sorting)),
     }
     theirs = {
@@ -125,7 +125,7 @@ def timeline(bench: Bench, cases: Sequence[Case]) -> Chart:
 
 def _to_the_limit(bench: Bench, policy: Vanilla) -> Bench:
     """One batch whose responses all run to the limit."""
-    limit, prompts = bench.run.config.max_tokens, [query.prompt for query in bench.queries]
+    limit, prompts = bench.run.max_tokens, [query.prompt for query in bench.queries]
     batch = bench.on([Query(prompts[i % len(prompts)], (limit,)) for i in range(policy.batch_size)])
     batch.baseline = policy
     return batch

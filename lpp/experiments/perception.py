@@ -3,14 +3,15 @@
 import time
 from dataclasses import field
 from functools import partial
-from statistics import fmean
+from statistics import fmean, median
 
 from lpp.data.records import Query
 from lpp.experiments.advance import AdvanceStudy
 from lpp.experiments.cases import Cases
-from lpp.experiments.config import AnyPredictor, Experiment
+from lpp.experiments.config import AnyPredictor, Timed
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import Bench, sweep_backend
+from lpp.experiments.scheduling import Bench, Case, sweep_backend
 from lpp.perception import Predictor
 from lpp.perception.metrics import accuracy, coverage
 from lpp.perception.oracle import Oracle
@@ -25,40 +26,65 @@ _POINTS = 2000  # in a scatter plot
 LEVELS = [round(0.05 * i, 2) for i in range(1, 20)]
 
 _NOT_LIKE = (
-    "Published figures read prompts with Vicuna-7B itself. lora answers with a length rounded up "
-    "to its cell, as in the paper, where the other trained predictors answer with a median."
+    "Published figures read prompts with Vicuna-7B itself. lora_paper answers with a length "
+    "rounded up to its cell, as in the paper, where the others answer with a median."
 )
 
 
 @settings
-class Perception(Experiment):
+class Perception(Timed):
     predictors: dict[str, AnyPredictor] = field(default_factory=dict)  # or just `predictor=`
     advance: AdvanceStudy | None = None  # the paper's Tables 1 and 2
     schedule: bool = False  # the paper's Table 4
 
+    def plan(self, plan: Plan) -> None:
+        if self.advance:
+            self.advance.plan(plan)
+        plan_scores(plan, self._scored(plan.run))
+        if self.predictors:
+            plan.reads["predictor"] = False  # even where one of them is the same
+        if self.schedule:
+            bench, cases = self._scheduled(plan.run)
+            bench.plan(plan, cases)
+
     def run(self, run: Run) -> None:
         if self.advance:
             run.report(*self.advance.tables(run))
-        config = run.config
-        predictors = self.predictors or {config.predictor.name: config.predictor}
-        rows, charts = scores(run, predictors)
-        if config.data.is_paper:
-            rows = published.beside(rows, published.PERCEPTION)
-        note = _NOT_LIKE if config.data.is_paper else ""
+        rows, charts = scores(run, self._scored(run), self.repeats)
+        if is_paper := run.config.data.is_paper:
+            cells = published.PERCEPTION
+            rows = published.beside(rows, cells | {"lora": cells["lora_paper"]})
+        note = _NOT_LIKE if is_paper else ""
         run.report(Table("perception", TITLES["table3"], PERCEPTION, rows, note), *charts)
         if self.schedule:
-            cases = Cases(config, config.predictor, config.predictor)
-            real = {name: p for name, p in predictors.items() if name != "oracle"}
-            every = [cases.vanilla, *cases.by_predictor(real), *cases.oracles()]
-            bench = Bench(run, sweep_backend(config), cases.vanilla.policy)
-            run.report(bench.table("predictors", TITLES["table4"], every))
+            bench, cases = self._scheduled(run)
+            run.report(bench.table("predictors", TITLES["table4"], cases))
+
+    def _scored(self, run: Run) -> dict[str, Predictor]:
+        return self.predictors or {run.config.predictor.name: run.config.predictor}
+
+    def _scheduled(self, run: Run) -> tuple[Bench, list[Case]]:
+        cases = Cases(run.config)
+        real = {name: p for name, p in self._scored(run).items() if name != "oracle"}
+        bench = Bench(run, sweep_backend(run.config), cases.vanilla.policy, self.repeats)
+        return bench, [cases.vanilla, *cases.by_predictor(real), *cases.oracles()]
 
 
-def scores(run: Run, predictors: dict[str, Predictor]) -> tuple[list[Row], list[Chart]]:
-    queries, scored = run.sampler.label(run.eval_queries()), {}
+def plan_scores(plan: Plan, predictors: dict[str, Predictor]) -> None:
+    plan.label(plan.run.data.eval)
+    for predictor in predictors.values():
+        plan.predict(predictor)
+    plan.other.append(f"score {', '.join(predictors)} on {len(plan.run.data.eval):,} prompts")
+
+
+def scores(
+    run: Run, predictors: dict[str, Predictor], repeats: int
+) -> tuple[list[Row], list[Chart]]:
+    queries, scored, own = run.sampler.label(run.data.eval), {}, {}
     for name, predictor in predictors.items():
-        inputs = (predictor, run.predictor_version(predictor), queries)
-        measure = partial(_score, run, predictor, queries)
+        own[name] = _reading(run, predictor)
+        inputs = (predictor, run.predictors.version(predictor), own[name], queries, repeats)
+        measure = partial(_score, run, predictor, queries, repeats)
         scored[name] = run.measured(inputs, measure, real=predictor.reads_with_model)
 
     config, longest = run.config, [max(query.lengths) for query in queries]
@@ -66,26 +92,35 @@ def scores(run: Run, predictors: dict[str, Predictor]) -> tuple[list[Row], list[
     setting = run.setting("live") | {"model": None, "data": data}
     rows, first_rows = [], []
     for name, score in scored.items():
-        predictor, predicted = predictors[name], score["predicted"]
-        own = setting
-        if predictor.reads_with_model:
-            own = setting | {"model": predictor.reader_spec(config.model).name}
-        rows.append({"name": name, **accuracy(predicted, longest), **score["row"], **own})
+        predicted, labels = score["predicted"], setting | own[name]
+        rows.append({"name": name, **accuracy(predicted, longest), **score["row"], **labels})
+        if origin := run.predictors.origin(predictors[name]):  # its time was not this machine's
+            rows[-1] |= {"train_s": None, "trained": origin}
         if config.data.is_paper and len(queries) > AUTHORS_ROWS:
             first = accuracy(predicted[:AUTHORS_ROWS], longest[:AUTHORS_ROWS])
-            first_rows.append({"name": f"{name}_first_{AUTHORS_ROWS}", **first, **own})
-    return rows + first_rows, _charts(scored, queries, config.max_tokens, setting)
+            first_rows.append({"name": f"{name}_first_{AUTHORS_ROWS}", **first, **labels})
+    return rows + first_rows, _charts(scored, queries, run.max_tokens, setting)
 
 
-def _score(run: Run, settings: Predictor, queries: list[Query]) -> Row:
-    predictor = run.predictor(settings)
+def _reading(run: Run, predictor: Predictor) -> Row:
+    """The model that it reads with, and how that runs."""
+    if not (reader := run.predictors.reader(predictor)):
+        return {}
+    return {"model": reader.name, **run.predictors.ready(predictor).engine.facts()}
+
+
+def _score(run: Run, settings: Predictor, queries: list[Query], repeats: int) -> Row:
+    predictor, times = run.predictors.ready(settings), []
     if isinstance(predictor, Oracle):
         predictor.reveal(queries, [max(query.lengths) for query in queries])
     predictor.warm_up()
-    began = time.perf_counter()
-    forecasts = predictor.predict([query.prompt for query in queries])
+    for _ in range(repeats):
+        began = time.perf_counter()
+        forecasts = predictor.predict([query.prompt for query in queries])
+        times.append(1e3 * (time.perf_counter() - began) / len(queries))
     row = {
-        "ms_per_query": 1e3 * (time.perf_counter() - began) / len(queries),
+        "ms_per_query": median(times),
+        **({"ms_per_query_range": [min(times), max(times)]} if repeats > 1 else {}),
         "train_s": predictor.train_s if predictor.learns else None,
         "unusable": sum(not forecast.usable for forecast in forecasts) / len(queries),
     }

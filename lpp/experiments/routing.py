@@ -11,17 +11,19 @@ from pydantic import Field
 from tqdm import tqdm
 
 from lpp.cluster import Cluster, LeastOutstanding, Router
-from lpp.cluster.metrics import highest_rate, interval, simulated
+from lpp.cluster.metrics import highest_rate, simulated
 from lpp.engine import CostModel
 from lpp.errors import UserError
 from lpp.experiments.config import AnyPolicy, AnyPredictor, Built, Experiment
 from lpp.experiments.environment import code_version
+from lpp.experiments.plan import Plan
 from lpp.experiments.routing_workloads import Paper, Trace, Workload
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
 from lpp.reporting import published
 from lpp.reporting import routing as reporting
 from lpp.reporting.console import show
+from lpp.reporting.replicates import interval
 from lpp.reporting.tables import Row
 from lpp.scheduling import Continuous, Forecast
 from lpp.settings import Count, Positive, settings
@@ -69,12 +71,35 @@ class Routing(Experiment):
                 raise ValueError(f"{name}: a name ends in _oracle if and only if its lengths do")
             if not isinstance(contender.queue, Continuous):
                 raise ValueError(f"{name}: a replica's queue must batch continuously")
+            if contender.lengths == "none":
+                contender.queue.check_without_forecasts(f"set routers.{name}.lengths=predicted")
         if self.overload and not (self.target_s and BASELINE in self.routers):
             raise ValueError(f"overload needs target_s and the router {BASELINE}, or must be null")
 
-    def run(self, run: Run) -> None:
-        if run.config.backend not in (None, "simulate"):
+    def plan(self, plan: Plan) -> None:
+        if plan.config.backend not in (None, "simulate"):
             raise UserError("backend: routing is simulated; lpp generate --replicas runs real ones")
+        plan.read("backend")
+        self.plan_rows(plan)
+
+    def plan_rows(self, plan: Plan) -> None:
+        trace = plan.config.trace
+        workload = self.trace if trace else self.workload
+        plan.read("seed", "trace")
+        plan.read("experiment.workload" if trace else "experiment.trace", only_if=False)
+        plan.read("experiment.loads", only_if=not (self.rates or workload.rates))
+        workload.plan(plan, [p for name in self.routers if (p := self.predictor(name, plan.run))])
+        for name in self.predictors:
+            used = name in self.routers and self.predictors[name] in plan.predictors.values()
+            plan.read(f"experiment.predictors.{name}", only_if=used)
+        plan.other.append(f"simulate {', '.join(self.routers)} on {self.replicas} replicas")
+
+    def predictor(self, router: str, run: Run) -> Predictor | None:
+        if self.routers[router].lengths != "predicted":
+            return None
+        return self.predictors.get(router, run.config.predictor)
+
+    def run(self, run: Run) -> None:
         rows = self.rows(run)
         run.report(reporting.results(rows), reporting.chart(rows))
         for table in reporting.comparisons(rows, self.target_s):
@@ -163,9 +188,7 @@ class _Sweep:
         return row
 
     def _predictor(self, name: str) -> Predictor | None:
-        if self.experiment.routers[name].lengths != "predicted":
-            return None
-        return self.experiment.predictors.get(name, self.run.config.predictor)
+        return self.experiment.predictor(name, self.run)
 
     def _runs(self, trials: list[Trial], rate: float) -> Runs:
         """Those that are not in the cache are simulated on all the cores."""

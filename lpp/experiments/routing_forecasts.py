@@ -11,6 +11,7 @@ from lpp.data.records import Query
 from lpp.engine import Work
 from lpp.errors import UserError
 from lpp.experiments.config import Experiment
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
 from lpp.experiments.store import Store
 from lpp.perception import Predictor
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def recorded_lengths(run: Run, queries: Sequence[Query]) -> list[int]:
     """Of the greedy responses."""
-    return [min(max(1, query.lengths[0]), run.config.max_tokens) for query in queries]
+    return [min(max(1, query.lengths[0]), run.max_tokens) for query in queries]
 
 
 def forecasts(
@@ -34,10 +35,10 @@ def forecasts(
     if isinstance(wanted, Oracle):
         raise UserError("predictor: true lengths are for the routers whose names end in _oracle")
     prompts = [query.prompt for query in queries]
-    store, key = Store("forecasts"), digest(run.predictor_version(wanted), prompts)
+    store, key = Store("forecasts"), digest(run.predictors.version(wanted), prompts)
     if not (stored := store.get([key]).get(key)):
         log.info("Predicting %d lengths with %s", len(prompts), wanted.name)
-        predictor = run.predictor(wanted)
+        predictor = run.predictors.ready(wanted)
         predictor.work = Work()
         made = predictor.predict(prompts)
         stored = {"each": list(map(_packed, made)), "samples": predictor.work.samples}
@@ -59,8 +60,13 @@ def _unpacked(length: int, *curve: list[float]) -> Forecast:
 class Errors(Experiment):
     """Writes `<out>/errors.json`, for the workloads that have no text."""
 
+    def plan(self, plan: Plan) -> None:
+        plan.label(plan.run.data.scheduled)
+        plan.predict(plan.config.predictor)
+        plan.other.append(f"tabulate the errors of {plan.config.predictor.name}")
+
     def run(self, run: Run) -> None:
-        predictor, queries = run.config.predictor, run.sampler.label(run.eval_queries(True))
+        predictor, queries = run.config.predictor, run.sampler.label(run.data.scheduled)
         predicted = [forecast.quantile(0.5) for forecast in forecasts(run, predictor, queries)[0]]
         actual = recorded_lengths(run, queries)
         ErrorTable.fit(predictor.name, predicted, actual).write(run.out / "errors.json")

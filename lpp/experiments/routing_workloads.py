@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import FilePath
+from pydantic import FilePath, NonNegativeInt
 
 from lpp.cluster.errors import SHIPPED, ErrorTable
 from lpp.cluster.workloads import Arrival, Runs, behind_prefixes, replayed
@@ -16,6 +16,7 @@ from lpp.data.traces import read_trace
 from lpp.engine import CostModel
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
+from lpp.experiments.plan import Plan
 from lpp.experiments.routing_forecasts import forecasts, recorded_lengths
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
@@ -33,6 +34,9 @@ class Workload(ABC):
     block_size: int  # of the KV cache
     rates: ClassVar[tuple[float, ...]] = ()  # to run by default; none: up to saturation
     seeds: ClassVar[int] = 1
+
+    def plan(self, plan: Plan, predictors: Sequence[Predictor]) -> None:  # noqa: B027
+        """What it needs, if the routers' forecasts are to come from `predictors`."""
 
     def start(self, run: Run) -> None:  # noqa: B027
         """Read whatever it is made from."""
@@ -141,8 +145,10 @@ class Trace(Textless):
 
 @settings
 class Prompts(Workload):
-    """The evaluation prompts of `data=` behind shared prefixes, with their recorded lengths.
+    """The evaluation prompts of `data=`, with their recorded lengths.
 
+    prefix_tokens: of the shared prefixes that are put before them. The default is the routing
+        paper's 1,900 for our data sets, and none for the user's, whose prompts run as they are.
     reader_shares: each predictor's parameters as a share of the served model's; 1 if not given.
     """
 
@@ -152,21 +158,34 @@ class Prompts(Workload):
     block_size: Count = BLOCK_SIZE
     seconds: Positive = 120.0
     prefixes: Count = 10
-    prefix_tokens: Count = 1900
+    prefix_tokens: NonNegativeInt | None = None
     reader_shares: dict[str, Share] = field(default_factory=dict)
 
+    def plan(self, plan: Plan, predictors: Sequence[Predictor]) -> None:
+        plan.label(plan.run.data.scheduled)
+        plan.read("experiment.workload.prefixes", only_if=self._prefix_size(plan.run))
+        for predictor in predictors:
+            plan.predict(predictor)
+
+    def _prefix_size(self, run: Run) -> int:
+        default = 0 if run.config.data.is_users else Paper.prefix_tokens
+        return default if self.prefix_tokens is None else self.prefix_tokens
+
     def start(self, run: Run) -> None:
-        self._run, self._limit = run, run.config.max_tokens
-        self._queries = run.sampler.label(run.eval_queries(for_scheduling=True))
+        self._prefix = self._prefix_size(run)
+        if run.config.data.is_users and self.name == Prompts.name:
+            self.name = run.config.data.title
+        self._run, self._limit = run, run.max_tokens
+        self._queries = run.sampler.label(run.data.scheduled)
         self._lengths = recorded_lengths(run, self._queries)
-        self._suffixes = [_suffix(query) for query in self._queries]
+        self._suffixes = [_suffix(query, self._prefix > 0) for query in self._queries]
         self._forecasts: dict[str, tuple[list[Forecast], float]] = {}
         self._digest = digest(self._queries)
 
     def arrivals(self, rate: float, seed: int) -> list[Arrival]:
         order = self._order(rate, seed)
         suffixes, lengths = [self._suffixes[i] for i in order], [self._lengths[i] for i in order]
-        shape, rng = (self.prefixes, self.prefix_tokens), np.random.default_rng([seed, 1])
+        shape, rng = (self.prefixes, self._prefix), np.random.default_rng([seed, 1])
         return behind_prefixes(suffixes, lengths, self._limit, *shape, rate, rng)
 
     def predicted(
@@ -183,7 +202,7 @@ class Prompts(Workload):
         return predictor.name
 
     def inputs(self, predictor: Predictor | None) -> Any:
-        return self._digest, predictor and self._run.predictor_version(predictor)
+        return self._digest, predictor and self._run.predictors.version(predictor)
 
     def _order(self, rate: float, seed: int) -> Sequence[int]:
         """Each prompt comes once before any comes again."""
@@ -191,9 +210,9 @@ class Prompts(Workload):
         return np.resize(order, _count(rate, self.seconds)).tolist()
 
 
-def _suffix(query: Query) -> Runs:
-    """The shared prefix stands in for the part of the chat template that comes first."""
-    before = len(approximate_tokens("")) - 5
+def _suffix(query: Query, prefixed: bool) -> Runs:
+    """A shared prefix stands in for the part of the chat template that comes first."""
+    before = len(approximate_tokens("")) - 5 if prefixed else 0
     return [(token, 1) for token in approximate_tokens(query.prompt)[before:]]
 
 

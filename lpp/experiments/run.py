@@ -1,39 +1,35 @@
 """One run: its engine and data, the stages that it asks for, and where its results go."""
 
-import copy
 import logging
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from filelock import FileLock
 
-from lpp.atomic import staged
-from lpp.data.datasets import BUNDLED, VICUNA, DataSpec, load_splits
+from lpp.data.datasets import VICUNA, Data
 from lpp.data.records import Query
 from lpp.engine import Engine
-from lpp.engine.hub import folder_version, revision
+from lpp.engine.hub import revision
 from lpp.engine.spec import BackendName
 from lpp.experiments.config import Config
-from lpp.experiments.environment import code_version, environment, hardware, source_version
+from lpp.experiments.environment import code_version, environment, hardware
 from lpp.experiments.lengths import Sampler
+from lpp.experiments.predictors import Predictors
 from lpp.experiments.store import Store
-from lpp.perception import Predictor, load_predictor, train_predictor
-from lpp.perception.saved import FORMAT, Recipe, find_predictor
+from lpp.perception import Predictor
+from lpp.perception.saved import Recipe
 from lpp.reporting.console import show
 from lpp.reporting.report import PAGE, write_report
 from lpp.reporting.results import FILE, Chart, Results
 from lpp.reporting.tables import Column, Row, Table
 from lpp.reporting.tracking import Tracker, WandbSpec
-from lpp.settings import cache_dir, digest
+from lpp.settings import digest
 
 log = logging.getLogger(__name__)
-
-SHIPPED_PREDICTORS = BUNDLED / "predictors"
 
 
 class Run:
@@ -41,18 +37,28 @@ class Run:
         """`raw` is the same config as plain data, for the record."""
         self.config, self.out = config, config.out
         self.engine = Engine(config.model, config.engine)
+        self.data = Data(config.data)  # with lengths only if it records them; see `sampler.label`
+        self.max_tokens = config.max_tokens or self.data.limit()
         self.sampler = Sampler(
-            self.engine, config.max_tokens, config.seed, config.use_shipped, config.replicas
+            self.engine, self.max_tokens, config.sample_seed, config.use_shipped, config.replicas
         )
-        self.results, self._script = Results(raw), script
+        # Lengths recorded elsewhere, even for this model, are not those of its answers here.
+        self.own_sampler = replace(self.sampler, use_shipped=False)
+        self.predictors = Predictors(
+            self.engine,
+            self._recipe,
+            use_shipped=config.use_shipped and script != "train_predictor",
+            track=lambda name, metrics: self.tracker.training(name, metrics),
+        )
+        # A replicate of a schedule keeps its predictors, so that only the order differs.
+        self.seeds_training = script != "bench_schedule"
+        self.results, self.script = Results(raw | {"max_tokens": self.max_tokens}), script
         self._measured: dict[str, Any] = {}
         self._reused = False
-        self._predictors: dict[str, Predictor] = {}
-        self._folders: dict[str, Path] = {}
 
     def __enter__(self) -> Self:
         self.out.mkdir(parents=True, exist_ok=True)
-        self.tracker = Tracker(self.config.wandb, self._script, self.results.config, self.out)
+        self.tracker = Tracker(self.config.wandb, self.script, self.results.config, self.out)
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
@@ -68,72 +74,29 @@ class Run:
         """The model whose response lengths the data has, or will be given."""
         return VICUNA if self.config.data.is_paper else self.config.model.name
 
-    def eval_queries(
-        self, for_scheduling: bool = False, data: DataSpec | None = None
-    ) -> list[Query]:
-        """They have lengths only if those came with the data; `sampler.label` adds the rest."""
-        return load_splits(data or self.config.data, for_scheduling).eval
-
     @cached_property
     def train_queries(self) -> list[Query]:
         """Stage 1's output for the training split."""
-        queries = self.sampler.label(load_splits(self.config.data).train)
+        queries = self.sampler.label(self.data.train)
         longest = np.array([max(query.lengths) for query in queries])
         lengths = np.concatenate([query.lengths for query in queries])
         summary = {
             "prompts": len(queries),
             "mean_length": float(lengths.mean()),
             "mean_max_length": float(longest.mean()),
-            "at_limit": float((lengths >= self.config.max_tokens).mean()),
+            "at_limit": float((lengths >= self.max_tokens).mean()),
         }
         self.tracker.log(summary, "lengths")
         self.tracker.table(Table("lengths", "Stage 1", [Column(k, k) for k in summary], [summary]))
         return queries
 
-    def predictor(self, settings: Predictor) -> Predictor:
-        """Stage 2's output, ready to predict."""
-        key = digest(settings)
-        if key not in self._predictors:
-            self._predictors[key] = load_predictor(self.predictor_folder(settings), self.engine)
-        return self._predictors[key]
-
-    def predictor_folder(self, settings: Predictor) -> Path:
-        """The predictor as shipped or cached; it is trained if it is neither."""
-        if (key := digest(settings)) not in self._folders:
-            self._folders[key] = self._found_or_trained(settings)
-        return self._folders[key]
-
-    def _found_or_trained(self, settings: Predictor) -> Path:
-        config = self.config
-        recipe = Recipe(
-            queries=self.train_queries if settings.learns else [],
+    def _recipe(self, predictor: Predictor) -> Recipe:
+        return Recipe(
+            queries=self.train_queries if predictor.learns else [],
             trained_for=self.lengths_model,
-            limit=config.max_tokens,
-            seed=config.seed,
+            limit=self.max_tokens,
+            seed=self.config.seed if self.seeds_training else 0,
         )
-        if config.use_shipped and (
-            found := find_predictor(SHIPPED_PREDICTORS, settings, self.engine, recipe)
-        ):
-            return found
-        reader = settings.reader_spec(config.model)
-        weights = revision(reader) if settings.learns and settings.reads_with_model else None
-        key = digest(FORMAT, settings, config.model, weights, recipe, source_version(settings))
-        folder = cache_dir() / "predictors" / f"{settings.name}-{key}"
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
-                if settings.learns:
-                    log.info(
-                        "Stage 2: training %s on %d prompts", settings.name, len(recipe.queries)
-                    )
-                track = partial(self.tracker.training, settings.name)
-                with staged(folder) as draft:
-                    train_predictor(copy.copy(settings), self.engine, recipe, draft, track)
-        return folder
-
-    def predictor_version(self, settings: Predictor) -> str:
-        """For the keys of results that depend on the trained predictor."""
-        return folder_version(self.predictor_folder(settings))
 
     def measured(self, inputs: Any, measure: Callable[[], Any], real: bool = True) -> Any:
         """`measure()`, or its JSON result from an earlier run of this code on these inputs."""
@@ -162,7 +125,7 @@ class Run:
         config = self.config
         code = code_version(config.policy, config.predictor, config.experiment)
         unrelated = {"experiment": None, "out": Path(), "rerun": False, "wandb": WandbSpec()}
-        return digest(replace(config, **unrelated), code)  # type: ignore[arg-type]
+        return digest(replace(config, **unrelated), self.max_tokens, code)  # type: ignore[arg-type]
 
     @cached_property
     def _machine(self) -> str:

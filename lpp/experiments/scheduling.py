@@ -1,9 +1,9 @@
 """Stage 3: answer the evaluation prompts under a policy, and measure it as the paper does."""
 
-import copy
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean, median, median_low
 from typing import Any, NamedTuple
 
@@ -16,8 +16,10 @@ from lpp.engine.spec import BackendName
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
 from lpp.experiments.config import Config
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
 from lpp.perception import Predictor
+from lpp.perception.metrics import kendall_tau
 from lpp.perception.oracle import Oracle
 from lpp.reporting import layouts, published
 from lpp.reporting.tables import Row, Table
@@ -33,6 +35,12 @@ class Case:
     policy: Policy
     predictor: Predictor | None = None
     labels: Row = field(default_factory=dict)  # columns that describe it
+    max_rows: int | None = None  # in a step, if fewer than the engine would take
+
+    @property
+    def source(self) -> Predictor | None:
+        """The predictor, if the policy uses one."""
+        return self.predictor if self.policy.uses_forecasts else None
 
 
 class Served(NamedTuple):
@@ -53,22 +61,63 @@ class Bench:
     ) -> None:
         config = run.config
         # Another model's recorded lengths can only be replayed.
-        self._own_lengths = run.lengths_model == config.model.name
-        self.backend = backend or ("live" if self._own_lengths else "replay")
+        self.backend = backend or ("live" if run.lengths_model == config.model.name else "replay")
         self.run, self.baseline, self.repeats = run, baseline, repeats
         self._forecasts: dict[str, tuple[list[Forecast], float]] = {}
         limit = None if self.backend == "simulate" else config.scale.live_limit
-        self._take(run.eval_queries(True)[: config.data.limit or limit], config.data.title)
+        self.prompts, self._source = (
+            run.data.scheduled[: config.data.limit or limit],
+            config.data.title,
+        )
+        if config.seed:
+            random.Random(config.seed).shuffle(self.prompts)
 
     def on(self, queries: Sequence[Query], source: str | None = None) -> "Bench":
         """The same bench, on other prompts."""
-        other = copy.copy(self)
-        other._take(queries, source or self._source)
+        other = Bench(self.run, self.backend, self.baseline, self.repeats)
+        other.prompts, other._source = list(queries), source or self._source
+        other._forecasts = self._forecasts
         return other
 
-    def _take(self, queries: Sequence[Query], source: str) -> None:
-        self.queries = list(queries) if self.backend == "live" else self.run.sampler.label(queries)
-        self._source, self._digest = source, digest(self.queries)
+    @cached_property
+    def queries(self) -> list[Query]:
+        """The prompts, with the lengths that the backend needs."""
+        return self.prompts if self.backend == "live" else self.run.sampler.label(self.prompts)
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.queries)
+
+    def plan(self, plan: Plan, cases: Sequence[Case] | None = None) -> None:
+        """What `rows` needs for `cases`; with none, only what the prompts do."""
+        config = plan.config
+        plan.label([] if self.backend == "live" else self.prompts)
+        plan.read("seed", "temperature")
+        plan.read("scale.simulate_sweeps", only_if=not config.backend)
+        plan.read("backend", only_if=self.backend == config.backend)
+        plan.read("scale.live_limit", only_if=self.backend != "simulate" and not config.data.limit)
+        if self.backend != "live" and not all(len(query.lengths) == 1 for query in self.prompts):
+            self._recorded_at()
+        if self.backend == "simulate":
+            plan.read(
+                "engine.cost", "engine.kv_tokens", "engine.max_rows", "engine.max_step_tokens"
+            )
+        else:
+            plan.load(config.model)
+            plan.read("sample_seed")
+        for case in [Case("vanilla", self.baseline), *cases] if cases else []:
+            if not case.predictor:
+                case.policy.check_without_forecasts("choose a predictor")
+            plan.read("policy", only_if=case.policy is config.policy)
+            if case.source:
+                plan.predict(case.source)
+            if isinstance(case.source, Oracle) and self.backend == "live":
+                self._recorded_at()
+                plan.label_afresh(self.prompts)
+            work = digest(self._source, case.policy, case.source, case.max_rows)
+            plan.rows[self.backend, len(self.prompts)] |= {
+                f"{work} {r}" for r in range(self.repeats)
+            }
 
     @property
     def setting(self) -> Row:
@@ -94,21 +143,24 @@ class Bench:
             run | {"speedup": run["samples_per_s"] / plain["samples_per_s"]}
             for run, plain in zip(runs, baseline, strict=True)
         ]
-        predictor = case.predictor if case.policy.uses_forecasts else None
-        row = {"name": case.name, "predictor": predictor and predictor.name, **case.labels}
+        row = {"name": case.name, "predictor": case.source and case.source.name, **case.labels}
         for key in runs[0]:
             values = [run[key] for run in runs]
             row[key] = median(values) if isinstance(values[0], float) else median_low(values)
             if key in ("samples_per_s", "speedup") and min(values) < max(values):
                 row[f"{key}_range"] = [min(values), max(values)]
-        return row | {"unusable_predictions": row["unusable_predictions"] or None} | self.setting
+        faults = {key: row[key] or None for key in ("unusable_predictions", "split_ratio")}
+        return row | faults | self.setting
 
     def recall(self, what: object, case: Case, measure: Callable[[], Any]) -> Any:
         """`measure()` of `case` on these prompts, through the run's cache."""
-        predictor = case.predictor if case.policy.uses_forecasts else None
-        trained = self.run.predictor_version(predictor) if predictor else None
-        inputs = (what, self.backend, self._digest, case.policy, predictor, trained)
+        trained = case.source and self.run.predictors.version(case.source)
+        work = case.policy, case.source, trained, case.max_rows
+        inputs = (what, self.backend, self._digest, work, self._facts())
         return self.run.measured(inputs, measure, real=self.backend != "simulate")
+
+    def _facts(self) -> Row:
+        return {} if self.backend == "simulate" else self.run.engine.facts()
 
     def _cached(self, case: Case, repeat: int) -> Row:
         return self.recall(repeat, case, lambda: self._measure(case, repeat))
@@ -123,16 +175,38 @@ class Bench:
             / sum(r.generated for r in answered),
             "recompute_ratio": fmean(r.recomputed for r in answered),
             "decode_steps": job.work.steps,
+            "largest_batch": job.largest_batch,
+            "split_ratio": fmean(r.split for r in answered),
             "predict_s": predict_s,
             "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast),
+            **(self._accuracy(answered) if case.source else {}),
+            **(self._as_recorded(answered) if self.backend == "live" else {}),
+            **self._facts(),
         }
+
+    def _as_recorded(self, answered: list[Request]) -> Row:
+        """The share of live answers that have the length which replay and simulation would give."""
+        sampler = self.run.sampler
+        if self.run.config.temperature not in TEMPERATURES or sampler.unsampled(self.queries):
+            return {}
+        recorded = self.lengths(sampler.label(self.queries))
+        return {"as_recorded": fmean(r.length == recorded[r.id] for r in answered)}
+
+    def _accuracy(self, answered: list[Request]) -> Row:
+        """Of the forecasts that were scheduled on, where the lengths are recorded."""
+        forecast = [(r.forecast, self.queries[r.id].lengths) for r in answered]
+        if self.backend == "live" or not (pairs := [(f.length, max(n)) for f, n in forecast if f]):
+            return {}
+        predicted, longest = zip(*pairs, strict=True)
+        error = fmean(abs(a - b) for a, b in pairs)
+        return {"error": error, "kendall_tau": kendall_tau(predicted, longest)}
 
     def serve(
         self, case: Case, repeat: int = 0, wrap: Callable[[Backend], Backend] = lambda same: same
     ) -> Served:
         """Answer the prompts once, on the backend that `wrap` makes of the bench's own."""
         engine, simulated = self.run.engine, self.backend == "simulate"
-        predictor = self._predictor(case) if case.policy.uses_forecasts else None
+        predictor = self._predictor(case)
         lengths = None if self.backend == "live" else dict(enumerate(self.lengths(self.queries)))
         requests = self._requests(self.queries)
         if repeat:
@@ -140,10 +214,13 @@ class Bench:
         if not simulated:
             self._warm_up(predictor)
         job = engine.job(case.policy, self.backend, lengths)
+        job.limits = replace(
+            job.limits, rows=min(job.limits.rows, case.max_rows or job.limits.rows)
+        )
 
         ahead_s = 0.0  # a real job's own time includes its forecasts
         if predictor and simulated:
-            ahead_s = self._simulate_forecasts(predictor, job, requests)
+            ahead_s = self._simulate_forecasts(case, predictor, job, requests)
         elif predictor:
             predictor.predict_s = 0.0
             pairs = [(self.queries[request.id].prompt, request) for request in requests]
@@ -165,20 +242,20 @@ class Bench:
         ]
 
     def lengths(self, queries: list[Query]) -> list[int]:
-        temperature = self.run.config.temperature
-        if len(queries[0].lengths) == 1:  # a finished output file
-            return [query.lengths[0] for query in queries]
-        if temperature not in TEMPERATURES:
+        # A log or a finished output has one length, whatever the temperature.
+        return [q.lengths[self._recorded_at() if len(q.lengths) > 1 else 0] for q in queries]
+
+    def _recorded_at(self) -> int:
+        if (temperature := self.run.config.temperature) not in TEMPERATURES:
             raise UserError(f"temperature: lengths are recorded only at {TEMPERATURES}")
-        return [query.lengths[TEMPERATURES.index(temperature)] for query in queries]
+        return TEMPERATURES.index(temperature)
 
     def _predictor(self, case: Case) -> Predictor | None:
-        predictor = case.predictor and self.run.predictor(case.predictor)
+        predictor = case.source and self.run.predictors.ready(case.source)
         if isinstance(predictor, Oracle):
             queries = self.queries
             if self.backend == "live":
-                fresh = queries if self._own_lengths else [Query(q.prompt) for q in queries]
-                queries = self.run.sampler.label(fresh)
+                queries = self.run.own_sampler.label([Query(query.prompt) for query in queries])
             predictor.reveal(queries, self.lengths(queries))
         return predictor
 
@@ -190,11 +267,13 @@ class Bench:
         lengths = {request.id: 4 for request in requests}
         list(self.run.engine.job(Continuous(), "replay", lengths).run(requests))
 
-    def _simulate_forecasts(self, predictor: Predictor, job: Job, requests: list[Request]) -> float:
+    def _simulate_forecasts(
+        self, case: Case, predictor: Predictor, job: Job, requests: list[Request]
+    ) -> float:
         """Give the requests real forecasts, and return the cost model's price for making them."""
         cost = self.run.config.engine.cost
         assert cost
-        if (key := digest(predictor, self._digest)) not in self._forecasts:
+        if (key := digest(case.source, self._digest)) not in self._forecasts:
             predictor.work = Work()
             forecasts = predictor.predict([query.prompt for query in self.queries])
             seconds = cost.seconds(predictor.work)

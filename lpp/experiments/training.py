@@ -2,30 +2,39 @@
 
 import logging
 
-from lpp.atomic import copy_folder
 from lpp.errors import UserError
-from lpp.experiments.config import AnyPredictor, Experiment
-from lpp.experiments.perception import Perception
-from lpp.experiments.run import SHIPPED_PREDICTORS, Run
+from lpp.experiments.config import AnyPredictor, Timed
+from lpp.experiments.perception import Perception, plan_scores
+from lpp.experiments.plan import Plan
+from lpp.experiments.predictors import SHIPPED
+from lpp.experiments.run import Run
+from lpp.perception import Predictor
 from lpp.perception.constant import Constant
-from lpp.perception.saved import MANIFEST
+from lpp.perception.saved import MANIFEST, copy_predictor
 from lpp.settings import settings
 
 log = logging.getLogger(__name__)
 
 
 @settings
-class Training(Experiment):
-    def run(self, run: Run) -> None:
-        predictor, target = run.config.predictor, run.out / "predictor"
+class Training(Timed):
+    def plan(self, plan: Plan) -> None:
+        target = plan.run.out / "predictor"
         if target.exists() and not (target / MANIFEST).is_file():
             raise UserError(f"{target} exists and is not a predictor; choose another out=")
-        source = run.predictor_folder(predictor)
-        if source.is_relative_to(SHIPPED_PREDICTORS):
-            log.info("This predictor ships with lpp; use_shipped=false samples and trains it anew")
-        copy_folder(source, target)
-        Perception(predictors={predictor.name: predictor, "constant": Constant()}).run(run)
+        if folder := plan.config.predictor.saved:
+            raise UserError(f"{folder} is trained already; eval_perception.py scores it")
+        plan_scores(plan, self._scored(plan.run))
+
+    def run(self, run: Run) -> None:
+        predictor, target = run.config.predictor, run.out / "predictor"
+        copy_predictor(run.predictors.folder(predictor), target, predictor)
+        Perception(predictors=self._scored(run), repeats=self.repeats).run(run)
         log.info("The predictor is in %s", target)
+
+    def _scored(self, run: Run) -> dict[str, Predictor]:
+        own = {run.config.predictor.name: run.config.predictor}
+        return own | {"constant": own.get("constant", Constant())}
 
 
 @settings
@@ -34,8 +43,11 @@ class Shipping(Training):
 
     predictors: dict[str, AnyPredictor]
 
+    def plan(self, plan: Plan) -> None:
+        Perception(predictors=self.predictors).plan(plan)
+
     def run(self, run: Run) -> None:
-        run.sampler.ship(run.train_queries + run.eval_queries())
+        run.sampler.ship(run.train_queries + run.data.eval)
         for name, predictor in self.predictors.items():
-            copy_folder(run.predictor_folder(predictor), SHIPPED_PREDICTORS / name)
-        Perception(predictors=self.predictors).run(run)
+            copy_predictor(run.predictors.folder(predictor), SHIPPED / name, predictor)
+        Perception(predictors=self.predictors, repeats=self.repeats).run(run)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from lpp.data.records import Prompt, Query, text_of
-from lpp.engine import Work
+from lpp.engine import ModelSpec, Work
+from lpp.engine.device import pick_device, pick_dtype
 from lpp.engine.hub import fetching
-from lpp.engine.loading import pick_device, pick_dtype
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import as_text
 from lpp.perception.tuning import Example, Tuned, padded
@@ -93,6 +93,9 @@ class Bert(Tuned):
             shares[batch] = self._model([rows[i] for i in batch]).cpu()
             self.work += Work(steps=1, tokens=len(batch) * len(rows[batch[-1]]))
         return self.from_shares(shares.tolist())
+
+    def has_own_weights(self, model: ModelSpec) -> bool:
+        return True
 
     def parameters(self) -> int:
         return self._model.encoder.num_parameters(exclude_embeddings=True)

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lpp.data.records import Prompt, Query
-from lpp.engine.adapter import Adapter
 from lpp.errors import UserError
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import encode
 from lpp.perception.reading import read_features
-from lpp.perception.tuning import Example, LoraTuned, final_states
+from lpp.perception.tuning import Example, LoraTuned, last_states
 from lpp.scheduling import Forecast
 from lpp.settings import settings
 
@@ -43,8 +42,7 @@ class LenToken(LoraTuned):
 
         def loss(batch: Sequence[Example[float]]) -> Tensor:
             rows, shares = zip(*batch, strict=True)
-            ends = torch.tensor([len(row) - 1 for row in rows])
-            states = final_states(model, rows, int(ends.min()))[range(len(rows)), ends - ends.min()]
+            states = last_states(model, rows)
             return F.l1_loss(_share(states, own), torch.tensor(shares, device=states.device))
 
         examples = [(self._encode(q.prompt, model), self.label(q) / self.limit) for q in queries]
@@ -54,13 +52,14 @@ class LenToken(LoraTuned):
         save_file({key: value.detach().cpu() for key, value in own.items()}, folder / _FILE)
 
     def load(self, folder: Path) -> None:
-        self._adapter, self._own = Adapter(folder), load_file(folder / _FILE)
+        super().load(folder)
+        self._own = load_file(folder / _FILE)
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         model = self.engine.runner.model
         own = {key: value.to(model.device) for key, value in self._own.items()}
         rows, norm = [self._encode(prompt, model) for prompt in prompts], model.get_decoder().norm
-        with torch.no_grad(), self._adapter.applied(model), _embedding(model, own):
+        with torch.no_grad(), self.adapter.applied(model), _embedding(model, own):
             shares, work = read_features(
                 self.engine, rows, [1.0], lambda _: 1, lambda s: _share(norm(s[0, 0]), own)
             )

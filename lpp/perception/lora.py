@@ -1,62 +1,91 @@
-"""The paper's method: a LoRA adapter that makes the model reply with its response's length."""
+"""The paper's method, read in full: a LoRA adapter's distribution over replies of one token."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
+from typing import ClassVar
 
 from lpp.data.records import Prompt, Query
+from lpp.errors import UserError
+from lpp.perception.cells import KINDS, Cells, Floats
 from lpp.perception.predictor import Log
-from lpp.perception.prompting import ask, encode, first_number
-from lpp.perception.tuning import Example, LoraTuned, final_states, padded
-from lpp.scheduling import Forecast, SamplingParams
-from lpp.settings import Count, settings
+from lpp.perception.prompting import encode
+from lpp.perception.tuning import Example, LoraTuned, last_states
+from lpp.scheduling import Forecast
+from lpp.settings import Count, Positive, Share, settings
 
-REQUEST = "\n\nDo not answer. How many tokens would it take?"
-_UNSCORED = -100
+REQUEST = "\n\nHow long would the answer be?"
+# A letter names each cell, the shortest first, and the last stands for a response that is cut.
+_LETTERS = {"one": "ABCDEFGHIJKLM", "max": "abcdefghijklm", "mean": "nopqrstuvwxyz"}
+_ORDINAL_WEIGHT = 2.0  # of the ranked probability score against the cross-entropy
 
 
 @settings
 class Lora(LoraTuned):
-    """Targets are rounded up to a multiple of `cell`."""
+    """The model is asked for the length, and replies with the letter of a cell.
 
-    cell: Count = 50
+    So the one pass that reads the prompt gives the whole distribution, with nothing decoded. Each
+    kind of length has letters of its own, and one adapter serves both targets.
+
+    cell: the estimate is rounded up to a multiple of this; the paper's is 50.
+    """
+
+    modules: ClassVar[tuple[str, ...]] = ("v_proj", "o_proj", "down_proj")
+    frozen_share: ClassVar[float] = 1 / 3  # the backward pass stops there, and little is lost
+    read_out_by: ClassVar[tuple[str, ...]] = ("target", "cell")
+
+    batch_size: Count = 8
+    learning_rate: Positive = 1.5e-3
+    dropout: Share = 0.0
+    cell: Count = 1
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
         import torch
-        import torch.nn.functional as F
 
-        model = self.with_lora(seed)
+        replies, model = self.replies(), self.with_lora(seed)
+        head = model.get_output_embeddings()
+        # Only the letters' logits are needed, and the whole head costs as much as several layers.
+        weight = head.weight[replies].float()
+        bias = 0 if head.bias is None else head.bias[replies].float()
 
-        def loss(batch: Sequence[Example[int]]) -> torch.Tensor:
-            # Labels go by position, never by token id: the end token may also be the pad token.
-            first = min(start for _, start in batch)
-            labels = [[_UNSCORED] * (start - first) + tokens[start:] for tokens, start in batch]
-            targets = padded(labels, model.device, _UNSCORED)
-            states = final_states(model, [tokens[:-1] for tokens, _ in batch], first - 1)
-            scored = targets != _UNSCORED
-            logits = model.get_output_embeddings()(states[scored]).float()
-            return F.cross_entropy(logits, targets[scored], reduction="sum") / len(batch)
+        def loss(batch: Sequence[Example[Floats]]) -> torch.Tensor:
+            rows, labels = zip(*batch, strict=True)
+            wanted = torch.stack([torch.from_numpy(each) for each in labels]).to(weight)
+            logits = (last_states(model, rows).float() @ weight.T + bias).view(wanted.shape)
+            # Cross-entropy alone does not know that a near cell is a better guess than a far one.
+            ordinal = (logits.softmax(2) - wanted).cumsum(2).square()
+            return (_ORDINAL_WEIGHT * ordinal - wanted * logits.log_softmax(2)).sum(2).mean()
 
-        self.tune(model, [self.example(query) for query in queries], loss, seed, log)
+        examples = [(self._request(q.prompt), self._cells.labels(q)) for q in queries]
+        self.tune(model, examples, loss, seed, log)
         self.save_lora(model, folder)
 
-    def load(self, folder: Path) -> None:
-        from lpp.engine.adapter import Adapter
-
-        self._adapter = Adapter(folder)
-
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
-        runner = self.engine.runner
-        requests = [encode(prompt, self.engine.tokenizer, REQUEST) for prompt in prompts]
-        digits = len(self.engine.tokenizer.encode_text("8" * len(str(self.limit))))
-        with runner.aside(), self._adapter.applied(runner.model):
-            replies, work = ask(self.engine, requests, SamplingParams(max_tokens=digits))
-        self.work += work
-        return [Forecast.point(first_number(reply), self.limit) for reply in replies]
+        from lpp.perception.reading import read_logits
 
-    def example(self, query: Query) -> Example[int]:
-        """The request with its reply, and where the reply starts."""
-        tokenizer = self.engine.tokenizer
-        request = encode(query.prompt, tokenizer, REQUEST)
-        length = min(self.limit, math.ceil(self.label(query) / self.cell) * self.cell)
-        return [*request, *tokenizer.encode_text(str(length)), *tokenizer.eos], len(request)
+        with self.adapter.applied(self.engine.runner.model):
+            logits, work = read_logits(
+                self.engine, list(map(self._request, prompts)), self.replies()
+            )
+        self.work += work
+        mass = logits.unflatten(1, (len(KINDS), -1)).double().softmax(2).numpy()
+        return [
+            replace(each, length=min(self.limit, ceil(each.length / self.cell) * self.cell))
+            for each in self._cells.forecasts(mass, self.target)
+        ]
+
+    def replies(self) -> list[int]:
+        """The letters' tokens, kind by kind."""
+        letters = "".join(_LETTERS[kind] for kind in KINDS)
+        tokens = [self.engine.tokenizer.encode_text(letter)[-1] for letter in letters]
+        if len(set(tokens)) < len(tokens):
+            raise UserError("lora needs a tokenizer with a token for each letter; try lora_paper")
+        return tokens
+
+    def _request(self, prompt: Prompt) -> list[int]:
+        return encode(prompt, self.engine.tokenizer, REQUEST)
+
+    @property
+    def _cells(self) -> Cells:
+        return Cells(self.limit, len(_LETTERS["one"]) - 1, growth=1.3)

@@ -11,18 +11,22 @@ from lpp.scheduling import Forecast
 
 def accuracy(predicted: Sequence[float], actual: Sequence[float]) -> dict[str, Any]:
     """The paper's metrics, with 95% bootstrap intervals."""
-    from scipy.stats import kendalltau
-
     errors = np.subtract(predicted, actual, dtype=float)
     each = {"error": abs(errors), "acc50": abs(errors) <= 50, "acc100": abs(errors) <= 100}
-    tau = kendalltau(predicted, actual).statistic if len(errors) > 1 else np.nan
     return {
         "n": len(errors),
         **{name: float(values.mean()) for name, values in each.items()},
         **{f"{name}_interval": _interval(values) for name, values in each.items()},
-        "kendall_tau": 0.0 if np.isnan(tau) else float(tau),  # a constant ranks nothing
+        "kendall_tau": kendall_tau(predicted, actual),
         "underestimated": float((errors < 0).mean()),
     }
+
+
+def kendall_tau(predicted: Sequence[float], actual: Sequence[float]) -> float:
+    from scipy.stats import kendalltau
+
+    tau = kendalltau(predicted, actual).statistic if len(actual) > 1 else np.nan
+    return 0.0 if np.isnan(tau) else float(tau)  # a constant ranks nothing
 
 
 def coverage(

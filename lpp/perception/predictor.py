@@ -3,10 +3,11 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from lpp.data.records import Prompt, Query
 from lpp.engine import Engine, Job, ModelSpec, Work
@@ -25,13 +26,17 @@ class Predictor(ABC):
 
     target: what `Forecast.length` estimates, out of several responses to the same prompt.
     reader: the model that reads the prompts, when it is not the one that generates.
+    saved: for experiments, a folder in which it is already trained.
     """
 
     learns: ClassVar[bool] = True  # from recorded lengths
     reads_with_model: ClassVar[bool] = True
+    # Settings that only choose how a trained predictor is read, so that one training serves all.
+    read_out_by: ClassVar[tuple[str, ...]] = ()
 
     target: Literal["max", "mean"] = "max"
     reader: str | None = None
+    saved: Path | None = None
 
     @property
     def name(self) -> str:
@@ -40,6 +45,19 @@ class Predictor(ABC):
 
     def reader_spec(self, model: ModelSpec) -> ModelSpec:
         return model if self.reader in (None, model.name) else ModelSpec(name=str(self.reader))
+
+    def has_own_weights(self, model: ModelSpec) -> bool:
+        """Whether it puts a network on the device beside `model`."""
+        return self.reads_with_model and self.reader_spec(model) is not model
+
+    def as_trained(self) -> Self:
+        """With the settings that training ignores at their defaults."""
+        defaults = {name: getattr(type(self), name) for name in self.read_out_by}
+        return replace(self, saved=None, **defaults)
+
+    def can_vary(self, name: str) -> bool:
+        """Whether another value of setting `name` can be had."""
+        return hasattr(self, name) and (not self.saved or name in self.read_out_by)
 
     def bind(self, engine: Engine, limit: int) -> None:
         """`limit` is the most tokens that the responses in question may have."""

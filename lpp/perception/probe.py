@@ -4,22 +4,21 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from lpp.data.records import Prompt, Query
 from lpp.engine import Engine, Job
 from lpp.engine.backends import Simulate
+from lpp.engine.device import pick_device
 from lpp.engine.states import StateReader
+from lpp.perception.cells import KINDS, Cells, Floats
 from lpp.perception.heads import Ensemble
-from lpp.perception.metrics import coverage
 from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import encode
 from lpp.perception.reading import layers_at, read_features
@@ -28,16 +27,16 @@ from lpp.settings import Count, Positive, Share, settings
 
 # The chat template's closing tokens. They sum up the prompt, and no prefix cache ever skips them.
 TAIL = 5
-CELLS = 48  # up to the limit; one more holds the responses that were cut there
-KINDS = ("one", "max", "mean")  # a distribution for one response, and one for each target
+CELLS = 48
 FOLDS = 3
-_LEVELS = (0, 0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.96, 1)  # where quantiles are calibrated
 _CALIBRATION = "calibration.json"
 
 
 @settings
 class Probe(Predictor):
     """depths: the layers that it reads, as shares of the model's depth."""
+
+    read_out_by: ClassVar[tuple[str, ...]] = ("target",)
 
     depths: Annotated[tuple[Share, ...], Field(min_length=1)] = (0.46, 0.54, 0.6, 0.67)
     members: Count = 6
@@ -49,7 +48,7 @@ class Probe(Predictor):
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
         features = self._features([query.prompt for query in queries])
         torch.manual_seed(seed)
-        targets = torch.stack([self._targets(query) for query in queries])
+        targets = torch.from_numpy(np.stack(list(map(self._cells.labels, queries)))).float()
 
         def trained(rows: Tensor) -> Ensemble:
             head = Ensemble(
@@ -67,16 +66,16 @@ class Probe(Predictor):
 
         # Calibrate on what heads say of rows that they were not fitted to.
         folds = torch.randperm(len(queries)) % FOLDS
-        cdfs = np.empty((len(queries), len(KINDS), CELLS + 1))
+        mass = np.empty((len(queries), len(KINDS), CELLS + 1))
         for fold in folds.unique():
             rest = folds != fold if len(queries) > 1 else folds == fold
-            cdfs[(folds == fold).numpy()] = _cdfs(trained(rest), features[folds == fold])
-        (folder / _CALIBRATION).write_text(json.dumps(self._calibration(cdfs, queries)))
+            mass[(folds == fold).numpy()] = _mass(trained(rest), features[folds == fold])
+        (folder / _CALIBRATION).write_text(json.dumps(self._cells.calibration(mass, queries)))
         trained(folds >= 0).save(folder)
 
     def load(self, folder: Path) -> None:
-        self._head = Ensemble.load(folder)
-        self._covered = json.loads((folder / _CALIBRATION).read_text())
+        self._head = Ensemble.load(folder).to(pick_device(self.engine.spec.device))
+        self._calibration = json.loads((folder / _CALIBRATION).read_text())
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         return self._forecasts(self._features(prompts)) if prompts else []
@@ -111,43 +110,12 @@ class Probe(Predictor):
         return features
 
     @property
-    def _edges(self) -> Tensor:
-        """Cells widen with length, as errors do."""
-        return self.limit * torch.linspace(0, 1, CELLS + 1, dtype=torch.float64) ** 1.6
-
-    def _targets(self, query: Query) -> Tensor:
-        """[kinds, cells]. A length is smoothed over nearby cells; one at the limit is censored."""
-        lengths = torch.tensor([*query.lengths, max(query.lengths), fmean(query.lengths)])[:, None]
-        below = torch.special.ndtr(
-            (self._edges[1:].sqrt() - lengths.sqrt()) / (self.limit / 512) ** 0.5 / 0.8
-        )
-        below[:, -1] = 1
-        cdf = F.pad(F.pad(below * (lengths < self.limit), (1, 0)), (0, 1), value=1)
-        mass = cdf.diff().float()
-        return torch.stack([mass[:-2].mean(0), mass[-2], mass[-1]])
-
-    def _calibration(
-        self, cdfs: NDArray[np.float64], queries: Sequence[Query]
-    ) -> dict[str, list[float]]:
-        """For each kind, the share of labels that really lie within each of `_LEVELS`."""
-        edges, inner = self._edges.numpy(), np.array(_LEVELS[1:-1])
-        labels = [(q.lengths, [max(q.lengths)], [fmean(q.lengths)]) for q in queries]
-        trust = len(queries) / (len(queries) + 50)  # a handful of rows should move little
-        covered = {}
-        for i, kind in enumerate(KINDS):
-            forecasts = [Forecast(1, edges, cdf) for cdf in cdfs[:, i]]
-            shares = coverage(forecasts, [row[i] for row in labels], self.limit, inner.tolist())
-            covered[kind] = [0, *(inner + trust * (shares - inner)).round(4).tolist(), 1]
-        return covered
+    def _cells(self) -> Cells:
+        return Cells(self.limit, CELLS, growth=1.6)
 
     def _forecasts(self, features: Tensor) -> list[Forecast]:
-        cdfs, edges = _cdfs(self._head.to(features.device), features), self._edges.numpy()
-        kinds = (np.interp(cdfs[:, i], _LEVELS, self._covered[k]) for i, k in enumerate(KINDS))
-        forecasts = []
-        for one, longest, mean in zip(*kinds, strict=True):
-            median = np.interp(0.5, longest if self.target == "max" else mean, edges)
-            forecasts.append(Forecast(max(1, round(median)), edges, one, longest))
-        return forecasts
+        mass = _mass(self._head, features.to(self._head.mean.device))
+        return self._cells.forecasts(mass, self.target, self._calibration)
 
 
 def _pool(states: Tensor) -> Tensor:
@@ -157,10 +125,9 @@ def _pool(states: Tensor) -> Tensor:
     return torch.cat([unit[-1].flatten(), earlier[:, ::2].mean(0).flatten()])
 
 
-def _cdfs(head: Ensemble, features: Tensor) -> NDArray[np.float64]:
-    """The members' mean distributions, at each edge: [rows, kinds, edges]."""
-    mass = head(features).unflatten(2, (len(KINDS), -1)).softmax(3).mean(0).cpu().double()
-    return F.pad(mass.cumsum(2)[..., :-1].clamp(max=1), (1, 0)).numpy()
+def _mass(head: Ensemble, features: Tensor) -> Floats:
+    """The members' mean distributions: [rows, kinds, cells]."""
+    return head(features).unflatten(2, (len(KINDS), -1)).softmax(3).mean(0).cpu().double().numpy()
 
 
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:

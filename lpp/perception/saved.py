@@ -3,6 +3,7 @@
 import gc
 import json
 import pkgutil
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
+from lpp.atomic import staged
 from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec
 from lpp.errors import UserError, describe
@@ -20,8 +22,10 @@ from lpp.garbage import seldom_collected
 from lpp.perception.predictor import Log, Predictor
 from lpp.settings import Count, digest, settings
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "predictor.json"
+# Classes that a manifest of format 1 calls by another name.
+_RENAMED = {"lpp.perception.lora.Lora": "lpp.perception.lora_paper.PaperLora"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def train_predictor(
     manifest = Manifest(
         format=FORMAT,
         kind=_kind(predictor),
-        settings=asdict(predictor),
+        settings=_settings(predictor),
         model=_portable(engine.model),
         trained_for=recipe.trained_for,
         limit=recipe.limit,
@@ -66,8 +70,15 @@ def train_predictor(
         recipe=digest(recipe),
         train_s=round(time.perf_counter() - began, 1),
     )
-    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+    _write_manifest(manifest, folder)
     gc.collect()  # a tuned model is held by cycles, and the next one needs its memory
+
+
+def copy_predictor(source: Path, target: Path, wanted: Predictor) -> None:
+    """With the settings of `wanted`, which may differ in how the training is read out."""
+    with staged(target) as draft:
+        shutil.copytree(source, draft)
+        _write_manifest(replace(read_manifest(source), settings=_settings(wanted)), draft)
 
 
 def find_predictor(parent: Path, wanted: Predictor, engine: Engine, recipe: Recipe) -> Path | None:
@@ -88,6 +99,8 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads((folder / MANIFEST).read_bytes())
         if data["format"] > FORMAT:
             raise UserError(f"its format is {data['format']}, which needs a newer lpp")
+        if data["format"] == 1:
+            data |= {"format": 2, "kind": _RENAMED.get(data["kind"], data["kind"])}
         return TypeAdapter(Manifest).validate_python(data)
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
@@ -96,21 +109,41 @@ def read_manifest(folder: Path) -> Manifest:
         ) from error
 
 
-@seldom_collected()
-def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predictor:
-    """It shares `engine` if that runs the model it was trained on, and otherwise loads its own."""
-    folder = Path(folder)
+def read_settings(folder: Path) -> Predictor:
+    """The predictor in `folder`, neither bound nor loaded."""
     manifest = read_manifest(folder)
     # A downloaded folder must not be able to run code, the hub's or an imported module's.
     module = manifest.kind.rpartition(".")[0]
     trusted = module.startswith("lpp.perception.") or module in sys.modules
-    kind = pkgutil.resolve_name(manifest.kind) if trusted else None
-    if not (isinstance(kind, type) and issubclass(kind, Predictor)):
-        raise UserError(f"{folder} holds a {manifest.kind}; import that class's module first")
-    if engine is None or _portable(engine.model).name != _portable(manifest.model).name:
-        engine = Engine(_portable(manifest.model), engine.spec.for_helper() if engine else None)
+    try:
+        kind = pkgutil.resolve_name(manifest.kind) if trusted else None
+        if isinstance(kind, type) and issubclass(kind, Predictor):
+            return kind(**manifest.settings)
+    except (ImportError, AttributeError, ValueError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else error
+        raise UserError(f"{folder / MANIFEST} does not fit this lpp: {cause}") from error
+    raise UserError(
+        f"{folder} holds a {manifest.kind}; import that class's module first or, in an "
+        "experiment, name its config and add predictor.saved="
+    )
 
-    predictor = kind(**manifest.settings)
+
+def reading_model(manifest: Manifest, model: ModelSpec) -> ModelSpec:
+    """`model` if the predictor was trained on it, and otherwise the one that it was."""
+    own = _portable(manifest.model)
+    return model if _portable(model).name == own.name else own
+
+
+@seldom_collected()
+def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predictor:
+    """It shares `engine` if that runs the model it was trained on, and otherwise loads its own."""
+    folder = Path(folder)
+    manifest, predictor = read_manifest(folder), read_settings(folder)
+    if engine is None:
+        engine = Engine(_portable(manifest.model))
+    elif (model := reading_model(manifest, engine.model)) is not engine.model:
+        engine = Engine(model, engine.spec.for_helper())
+
     predictor.bind(engine, manifest.limit)
     predictor.train_s = manifest.train_s
     try:
@@ -118,6 +151,14 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     except (OSError, SafetensorError) as error:
         raise UserError(f"the predictor in {folder} is incomplete: {error}") from error
     return predictor
+
+
+def _write_manifest(manifest: Manifest, folder: Path) -> None:
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest), indent=2) + "\n")
+
+
+def _settings(predictor: Predictor) -> dict[str, Any]:
+    return {key: value for key, value in asdict(predictor).items() if key != "saved"}
 
 
 def _kind(predictor: Predictor) -> str:

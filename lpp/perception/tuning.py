@@ -9,7 +9,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from tqdm import tqdm
 
@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Example = tuple[list[int], T]  # tokens, and what to learn from them
 
-_MICRO_BATCH_TOKENS = 2048  # bounds the activations, whatever the batch size
+_LOSS_SCALE = (
+    1024.0  # to start from; torch's own would overflow, and lose a short run's first steps
+)
 
 
 @settings
@@ -61,25 +63,29 @@ class Tuned(Predictor):
         steps = self.epochs * -(-len(train) // self.batch_size)
         schedule = get_cosine_schedule_with_warmup(optimizer, int(0.03 * steps), steps)
 
+        # In float16, small gradients round to zero unless the loss is scaled up.
+        half = any(p.dtype == torch.float16 for p in model.parameters())
+        scaler = torch.amp.GradScaler(parameters[0].device.type, _LOSS_SCALE, enabled=half)
+        micro_tokens = _fit_memory(model, examples, loss)
+
         def mean_loss(batch: Sequence[Example[T]]) -> float:
-            total, size = (
-                0.0,
-                max(1, _MICRO_BATCH_TOKENS // max(len(tokens) for tokens, _ in batch)),
-            )
+            total, size = 0.0, max(1, micro_tokens // max(len(tokens) for tokens, _ in batch))
             for i in range(0, len(batch), size):
                 part = loss(batch[i : i + size]) * len(batch[i : i + size]) / len(batch)
                 if part.requires_grad:
-                    part.backward()
+                    scaler.scale(part).backward()
                 total += part.item()
             return total
 
-        with tqdm(desc="Training", total=steps, unit="step") as progress:
+        with tqdm(desc="Training", total=steps, unit="step", disable=steps < 10) as progress:
             for epoch in range(1, self.epochs + 1):
                 model.train()
                 for batch in _batches(train, self.batch_size, rng):
                     log({"loss": mean_loss(batch), "learning_rate": schedule.get_last_lr()[0]})
+                    scaler.unscale_(optimizer)
                     torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-                    optimizer.step()
+                    scaler.step(optimizer)
+                    scaler.update()
                     optimizer.zero_grad()
                     schedule.step()
                     progress.update()
@@ -94,20 +100,24 @@ class Tuned(Predictor):
 
 @settings
 class LoraTuned(Tuned):
+    modules: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")  # adapted, by Llama's names
+    frozen_share: ClassVar[float] = 0.0  # of the layers, the lowest, that get no adapter
+
     rank: Count = 8
     alpha: Count = 16
     dropout: Share = 0.05
 
+    def load(self, folder: Path) -> None:
+        from lpp.engine.adapter import Adapter
+
+        self.adapter = Adapter(folder)
+
     def with_lora(self, seed: int, **options: Any) -> Any:
-        """The engine's model as transformers loads it, with a new adapter on its attention."""
+        """The engine's model as transformers loads it, with a new adapter."""
         import torch
 
-        from lpp.engine.loading import (
-            import_bitsandbytes,
-            load_model,
-            pick_device,
-            repacking_layers,
-        )
+        from lpp.engine.device import pick_device
+        from lpp.engine.loading import import_bitsandbytes, load_model, repacking_layers
 
         import_bitsandbytes()  # as peft would
         from peft import LoraConfig, get_peft_model
@@ -120,7 +130,10 @@ class LoraTuned(Tuned):
             layer.support_avx512bf16_for_cpu = False  # or gradients through it would then be lost
         # Other architectures get peft's choice, which is their equivalent.
         named = any(name.endswith(".q_proj") for name, _ in model.named_modules())
-        targets = ["q_proj", "v_proj"] if named else None
+        targets = list(self.modules) if named else None
+        if named and self.frozen_share:
+            depth = model.config.get_text_config().num_hidden_layers
+            options["layers_to_transform"] = list(range(int(self.frozen_share * depth), depth))
         config = LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha,
@@ -159,7 +172,8 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
 
     decoder, device = model.get_decoder(), model.device
     shared, cache = 0, {}
-    if model.config.model_type in FAMILIES and len(rows) > 1:
+    # Checkpointed layers keep no cache.
+    if model.config.model_type in FAMILIES and len(rows) > 1 and not decoder.gradient_checkpointing:
         shared = min(start, *(common(rows[0], row) for row in rows[1:]))
     if shared:
         *_, (name, prefix) = decoder(padded([rows[0][:shared]], device), use_cache=True).items()
@@ -167,6 +181,30 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
         cache = {name: prefix}  # the name differs between versions of transformers
     inputs = padded([row[shared:] for row in rows], device)
     return decoder(inputs, use_cache=bool(shared), **cache).last_hidden_state[:, start - shared :]
+
+
+def last_states(model: Any, rows: Sequence[list[int]]) -> Tensor:
+    """The last hidden state of each row's last token."""
+    first = min(map(len, rows)) - 1
+    return final_states(model, rows, first)[range(len(rows)), [len(r) - 1 - first for r in rows]]
+
+
+def _fit_memory(
+    model: nn.Module, examples: Sequence[Example[T]], loss: Callable[[Sequence[Example[T]]], Tensor]
+) -> int:
+    """The tokens in a micro-batch. It switches checkpointing on if no less would do."""
+    from lpp.engine.budget import usable_memory
+    from lpp.perception.activations import micro_batch, saved_bytes
+
+    longest = max(examples, key=lambda example: len(example[0]))
+    size, device = len(longest[0]), next(model.parameters()).device
+    token_bytes = saved_bytes(model.train(), lambda: loss([longest])) / size
+    fitted = micro_batch(usable_memory(device), token_bytes, size)
+    if fitted.checkpointing:
+        logger.info("Memory is short, so activations are computed twice, and training is slower")
+        inner: Any = next(m for m in model.modules() if hasattr(m, "gradient_checkpointing_enable"))
+        inner.gradient_checkpointing_enable({"use_reentrant": False})
+    return fitted.tokens
 
 
 def _batches(examples: list[Example[T]], size: int, rng: random.Random) -> list[list[Example[T]]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from lpp.reporting.replicates import averaged
 from lpp.reporting.results import Results
 from lpp.reporting.tables import Column, Row, Table
 
@@ -14,9 +15,9 @@ _NO_SETTING = ("out", "rerun", "wandb")
 def gather(runs: Mapping[str, Results]) -> Results:
     """Tables of one name are joined, with a column for each setting in which the runs differ.
 
-    Figures stay with their own runs.
+    Runs that differ only in their seed are averaged. Figures stay with their own runs.
     """
-    configs = {name: dict(_leaves(run.config)) for name, run in runs.items()}
+    configs = {name: dict(_settings(run.config)) for name, run in runs.items()}
     alike: dict[str, dict[str, Table]] = {}
     for name, run in runs.items():
         for table in run.tables:
@@ -26,7 +27,9 @@ def gather(runs: Mapping[str, Results]) -> Results:
 
 def _joined(by_run: dict[str, Table], configs: Mapping[str, Row]) -> Table:
     by_run = {name: table for name, table in by_run.items() if table.rows} or by_run
-    labels, tables = _differences({name: configs[name] for name in by_run}), list(by_run.values())
+    merged = _over_seeds(by_run, configs)
+    own = {n: configs[n] if merged[n] is by_run[n] else _unseeded(configs[n]) for n in merged}
+    by_run, labels, tables = merged, _differences(own), list(merged.values())
     leading = [Column(key, key.removesuffix("._target_")) for key in next(iter(labels.values()))]
     columns = {c.key: c for c in [*leading, *(c for table in tables for c in table.columns)]}
     # A row knows its own backend better than its config does.
@@ -42,16 +45,38 @@ def _joined(by_run: dict[str, Table], configs: Mapping[str, Row]) -> Table:
     )
 
 
-def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _over_seeds(by_run: dict[str, Table], configs: Mapping[str, Row]) -> dict[str, Table]:
+    """Runs that differ in nothing but `seed` become one, under the first one's name."""
+    groups: dict[str, list[str]] = {}
+    for name in by_run:
+        groups.setdefault(json.dumps(_unseeded(configs[name]), sort_keys=True), []).append(name)
+    merged: dict[str, Table] = {}
+    for names in groups.values():
+        replicates = len({configs[name].get("seed") for name in names}) == len(names) > 1
+        mean = averaged([by_run[name] for name in names]) if replicates else None
+        merged |= {names[0]: mean} if mean else {name: by_run[name] for name in names}
+    return merged
+
+
+def _unseeded(config: Row) -> Row:
+    return {key: value for key, value in config.items() if key != "seed"}
+
+
+def flattened(config: Any, prefix: str = "") -> Row:
+    """Each value of a nested config under its dotted key."""
+    leaves: Row = {}
     for key, value in config.items():
-        if prefix + key in _NO_SETTING:
-            continue
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        elif key == "_target_":
-            yield prefix + key, str(value).rpartition(".")[2]
-        else:
-            yield prefix + key, json.dumps(value) if isinstance(value, list) else value
+        nested = isinstance(value, dict)
+        leaves |= flattened(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return leaves
+
+
+def _settings(config: Row) -> Iterator[tuple[str, Any]]:
+    for key, value in flattened(config).items():
+        if key.endswith("_target_"):
+            yield key, str(value).rpartition(".")[2]
+        elif key.partition(".")[0] not in _NO_SETTING:
+            yield key, json.dumps(value) if isinstance(value, list) else value
 
 
 def _differences(configs: Mapping[str, Row]) -> dict[str, Row]:

@@ -34,14 +34,18 @@ _OURS = [
     Column("no_answer", "No answer", ".0%"),
     Column("length_ratio", "Length against plain", ".2f"),
     *(Column(f"coverage_{q}", f"In q{q}", ".1%") for q in (50, 80, 90)),
-    Column("ms_per_query", "ms/query", ".2f"),
+    Column("ms_per_query", "ms/query", ".2f", "ms_per_query_range"),
     Column("train_s", "Train s", ".0f"),
+    Column("trained", "Trained"),
     Column("samples_per_s", "Samples/s", ".2f", "samples_per_s_range"),
     Column("speedup", "Speed-up", ".2f", "speedup_range"),
     Column("avg_length", "Avg. length", ".0f"),
     Column("effective_token_ratio", "Effective", ".1%"),
     Column("recompute_ratio", "Recomputed", ".1%"),
     Column("decode_steps", "Steps", ",d"),
+    Column("largest_batch", "Largest batch", ",d"),
+    Column("split_ratio", "In split batches", ".0%"),
+    Column("as_recorded", "As recorded", ".0%"),
     Column("predict_s", "Predict s", ".2f"),
     Column("unusable_predictions", "No number", "d"),
 ]
@@ -60,14 +64,20 @@ def columns(ours: str, published: str = "") -> list[Column]:
 
 ACCURACY = "error acc50 acc100"
 SPEED = "samples_per_s speedup avg_length recompute_ratio"
-WORK = "effective_token_ratio decode_steps predict_s unusable_predictions"
+WORK = (
+    "effective_token_ratio decode_steps largest_batch split_ratio as_recorded predict_s "
+    "unusable_predictions"
+)
 
 ADVANCE = columns(
     f"method unit model n {ACCURACY} kendall_tau unusable no_answer length_ratio", ACCURACY
 )
 PERCEPTION = columns(
     f"name n {ACCURACY} kendall_tau underestimated unusable coverage_50 coverage_80 coverage_90 "
-    "ms_per_query train_s",
+    "ms_per_query train_s trained",
     ACCURACY,
 )
-SCHEDULING = columns(f"name binning fcr vbs batch_size group_size {SPEED} {WORK}", "speedup")
+SCHEDULING = columns(
+    f"name predictor binning fcr vbs batch_size group_size error kendall_tau {SPEED} {WORK}",
+    "speedup",
+)

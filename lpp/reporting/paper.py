@@ -14,7 +14,8 @@ _METHODS = {
     "pooling": "Pooling + MLP",
     "len_token": "[LEN] token",
     "po": "Perception Only",
-    "lora": "Instruction tuning",
+    "lora_paper": "Instruction tuning",
+    "lora": "Instruction tuning, read as a distribution",
     "mean_target": "Predicting the mean",
     "max_target": "Predicting the maximum",
 }
@@ -26,8 +27,8 @@ _CELLS = {
 }
 _COLUMNS = {
     "table3": columns(f"method n {ACCURACY} kendall_tau ms_per_query", ACCURACY),
-    "table5": columns(f"binning fcr vbs predictor {SPEED}", SPEED),
-    **dict.fromkeys(("table4", "table6"), columns(f"method predictor {SPEED}", SPEED)),
+    "table5": columns(f"binning fcr vbs predictor {SPEED} split_ratio", SPEED),
+    **dict.fromkeys(("table4", "table6"), columns(f"method predictor {SPEED} split_ratio", SPEED)),
     **dict.fromkeys(("policies", "after_continuous"), columns(f"name predictor {SPEED} {WORK}")),
 }
 _INTERVALS = "Brackets hold 95% bootstrap intervals over prompts."
@@ -50,7 +51,7 @@ def advance(by_model: Table, against_alone: Table) -> list[Table]:
 
 
 def perception(rows: Sequence[Row]) -> Table:
-    medians = "Instruction tuning rounds up to its cell, where our other predictors give a median."
+    medians = "The paper's recipe rounds up to its cell, where our other predictors give a median."
     return _table("table3", rows, f"{_INTERVALS} {medians}")
 
 

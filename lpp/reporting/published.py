@@ -14,7 +14,7 @@ def _cells(keys: str, rows: Mapping[str, tuple[float | None, ...]]) -> dict[str,
 
 
 # Zheng et al. (2023), for Vicuna-7B. Table 3 is on the first 1,008 validation prompts.
-PERCEPTION = _cells(ACCURACY, {"po": (193,), "lora": (63, 0.56, 0.81)})
+PERCEPTION = _cells(ACCURACY, {"po": (193,), "lora_paper": (63, 0.56, 0.81)})
 
 TABLE_4 = _cells(
     SPEED,
@@ -40,7 +40,9 @@ TABLE_5 = _cells(
     },
 )
 TABLE_6 = _cells(SPEED, {"vanilla": (0.78,), "max_target": (1.24,)})  # known at second hand
-SCHEDULING = TABLE_4 | TABLE_5 | dict.fromkeys(("paper", "lora"), TABLE_4["max_target"])
+SCHEDULING = (
+    TABLE_4 | TABLE_5 | dict.fromkeys(("paper", "lora", "lora_paper"), TABLE_4["max_target"])
+)
 
 # Samples/s of vanilla batches by their size, read off the paper's figure.
 UNTIL_FINISHED = {1: 0.25, 2: 0.33, 4: 0.49, 8: 0.66, 16: 0.94, 32: 0.93, 64: 0.65}

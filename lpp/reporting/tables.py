@@ -24,7 +24,10 @@ class Column(NamedTuple):
 
 
 # Where a figure comes from. What all of a table's rows share is said once, in its caption.
-SETTING = [Column(key, key.title()) for key in ("backend", "model", "hardware", "data", "repeats")]
+SETTING = [
+    Column(key, key.title())
+    for key in ("backend", "model", "dtype", "path", "hardware", "data", "repeats", "replicates")
+]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class LengthAware(Continuous):
     """
 
     uses_forecasts: ClassVar[bool] = True
+    needs_forecasts: ClassVar[bool] = False
     waits_for_prefill: ClassVar[bool] = True
 
     lookahead: Count = 6

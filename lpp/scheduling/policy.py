@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from lpp.errors import UserError
 from lpp.scheduling.blocks import BlockPool, Copy
 from lpp.scheduling.request import Request
 
@@ -40,6 +41,7 @@ class Policy(ABC):
     """A subclass's fields are its settings; `start` sets up its state for one job."""
 
     uses_forecasts: ClassVar[bool] = False
+    needs_forecasts: ClassVar[bool] = True  # if it uses them, it cannot run without
     waits_for_prefill: ClassVar[bool] = False  # a forecast may come as late as the first token
 
     def start(self, pool: BlockPool, limits: Limits) -> None:
@@ -47,6 +49,11 @@ class Policy(ABC):
         self.limits = limits
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+
+    def check_without_forecasts(self, cure: str) -> None:
+        """Refuse to run with none, if it cannot. `cure` tells the user how to supply them."""
+        if self.uses_forecasts and self.needs_forecasts:
+            raise UserError(f"the policy {type(self).__name__} needs predicted lengths; {cure}")
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)

@@ -50,6 +50,7 @@ class Request:
     finish_reason: FinishReason | None = None
     length: int = 0  # of the finished response; a static batch generates past it
     recomputed: bool = False
+    split: bool = False  # its static batch did not fit, and ran in parts
     error: str | None = None
 
     def __post_init__(self) -> None:

@@ -19,6 +19,7 @@ class SequenceScheduling(Vanilla):
     """
 
     uses_forecasts: ClassVar[bool] = True
+    needs_forecasts: ClassVar[bool] = False
 
     group_size: Count = 256
     binning: bool = True

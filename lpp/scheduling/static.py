@@ -65,6 +65,8 @@ class Vanilla(Policy):
             self.running.append(request)
         if rest := requests[len(self.running) :]:
             self._planned.appendleft(StaticBatch(rest, self._cap))
+            for request in requests:
+                request.split = True
 
     def _prefill(self) -> Step | None:
         step, budget = Step(), self.limits.tokens

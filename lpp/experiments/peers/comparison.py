@@ -15,10 +15,11 @@ from typing import Any
 
 import lpp
 from lpp.data.records import text_of
-from lpp.engine.loading import pick_device, pick_dtype
+from lpp.engine.device import pick_device, pick_dtype
 from lpp.errors import UserError
-from lpp.experiments.config import Experiment
+from lpp.experiments.config import Timed
 from lpp.experiments.peers.peer import Workload
+from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
 from lpp.experiments.scheduling import Bench
 from lpp.reporting.tables import Column, Row, Table
@@ -51,7 +52,7 @@ Setting = dict[str, Any]
 
 
 @settings
-class Peers(Experiment):
+class Peers(Timed):
     # The settings to try for each peer, which keeps its fastest.
     cpu: dict[str, list[Setting]]
     cuda: dict[str, list[Setting]]
@@ -63,8 +64,18 @@ class Peers(Experiment):
         if unknown := {*self.cpu, *self.cuda, *(self.only or ())} - set(PEERS):
             raise ValueError(f"no peer is called {unknown.pop()}; there are {', '.join(PEERS)}")
 
+    def plan(self, plan: Plan) -> None:
+        Bench(plan.run, "replay", Vanilla()).plan(plan)
+        tried = self._tried(plan.run)
+        plan.read("experiment.cuda" if tried is self.cpu else "experiment.cpu", only_if=False)
+        names = ", ".join(dict.fromkeys(["lpp", *(self.only or tried)]))
+        plan.other.append(f"time {names}, at each setting and then at the best")
+
+    def _tried(self, run: Run) -> dict[str, list[Setting]]:
+        return self.cuda if pick_device(run.config.engine.device).type == "cuda" else self.cpu
+
     def run(self, run: Run) -> None:
-        tried = self.cuda if pick_device(run.config.engine.device).type == "cuda" else self.cpu
+        tried = self._tried(run)
         workload, setting = self._workload(run)
         failures: dict[str, str] = {}
         runs: dict[str, list[Row]] = {}
@@ -94,7 +105,7 @@ class Peers(Experiment):
             for i, prompt in enumerate(prompts):
                 others = cycle(token for text in texts[i + 1 :] + texts[: i + 1] for token in text)
                 prompt[-5:-5] = islice(others, max(0, self.prompt_tokens - len(prompt)))
-        lengths = [min(length, run.config.max_tokens) for length in bench.lengths(bench.queries)]
+        lengths = [min(length, run.max_tokens) for length in bench.lengths(bench.queries)]
         run.engine.unload()  # if stage 1 had to load it
         sizes = f"{sum(map(len, prompts)):,} tokens in and {sum(lengths):,} out"
         own = {"data": f"{bench.setting['data']}, {sizes}", "repeats": self.repeats}
@@ -158,5 +169,6 @@ def _row(name: str, trials: list[Row], ours: list[Row], workload: Workload) -> R
         "peak_gib": first["peak_bytes"] / 2**30,
         "agreement": None if workload.temperature else fmean(same),
         "attention": first.get("attention"),
+        **{key: first[key] for key in ("path", "largest_batch") if key in first},
         "setting": ", ".join(f"{key}={value}" for key, value in first["setting"].items()),
     }

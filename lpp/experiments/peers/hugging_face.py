@@ -6,7 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from lpp.engine.loading import load_model, pick_device
+from lpp.engine.device import pick_device
+from lpp.engine.loading import load_model
 from lpp.experiments.peers.peer import Peer, Workload
 
 

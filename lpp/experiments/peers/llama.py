@@ -10,8 +10,9 @@ import torch
 
 from lpp.atomic import staged
 from lpp.engine import ModelSpec
+from lpp.engine.device import pick_device
 from lpp.engine.hub import revision
-from lpp.engine.loading import load_model, pick_device
+from lpp.engine.loading import load_model
 from lpp.experiments.peers.peer import Peer, Workload
 from lpp.scheduling.blocks import common
 from lpp.settings import cache_dir, digest

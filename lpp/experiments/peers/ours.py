@@ -33,8 +33,9 @@ class Ours(Peer):
         """The limit is the matrix products at the best measured rate, and then the reads of the KV
         cache at the measured bandwidth. It charges nothing for reading weights in small batches."""
         runner, work = self._engine.runner, self._job.work
+        facts = {"path": runner.path_name, "largest_batch": self._job.largest_batch}
         if not isinstance(runner.path, PagedModel):
-            return {}
+            return facts
         device, dtype, config = runner.device, runner.model.dtype, runner.model.config
         kv_bytes = work.keys * runner.path.cache.token_bytes
         products = (
@@ -51,7 +52,7 @@ class Ours(Peer):
         linear = fast_kernels(device).linear(x, None)
         rate = size**3 / _best_time(lambda: linear(x)[0, 0].item())
         bandwidth = block.nbytes / _best_time(lambda: block.sum().item())
-        return {"limit_s": products / rate + kv_bytes / bandwidth}
+        return facts | {"limit_s": products / rate + kv_bytes / bandwidth}
 
 
 def _best_time(action: Callable[[], object]) -> float:

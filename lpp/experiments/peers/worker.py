@@ -6,8 +6,11 @@ import pkgutil
 import resource
 import sys
 import time
+import traceback
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from lpp.engine import EngineSpec, ModelSpec
@@ -38,6 +41,21 @@ def main(task_file: Path, result_file: Path) -> None:
     result_file.write_text(json.dumps(result))
 
 
+def shut_down(status: int) -> None:
+    """A peer's threads would keep this process alive, and its processes the parent's pipes open."""
+    children = psutil.Process().children(recursive=True)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    psutil.wait_procs(children, timeout=30)  # the next peer needs their GPU memory
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
-    os._exit(0)  # a peer's background threads would keep the process alive
+    try:
+        main(*map(Path, sys.argv[1:]))
+    except BaseException:
+        traceback.print_exc()
+        shut_down(1)
+    shut_down(0)
