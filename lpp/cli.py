@@ -1,6 +1,7 @@
 """The `lpp` command. It imports almost nothing until its arguments are parsed."""
 
 import argparse
+import codecs
 import json
 import logging
 import sys
@@ -25,6 +26,9 @@ _STATUS = (
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)  # one option's name may begin another's
+
     def error(self, message: str) -> NoReturn:
         self.exit(_REFUSED, f"lpp: error: {message} (see {self.prog} --help)\n")
 
@@ -60,9 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     def file_command(name: str, purpose: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=_STATUS)
         add = command.add_argument
-        add("input", type=Path, help="a .jsonl, .json, .csv, .tsv, .parquet or .txt file")
-        add("-o", "--output", type=Path, required=True, help="JSON Lines, in the input's order")
-        add("--column", metavar="NAME", help="the prompts' column, if it has no usual name")
+        formats = "a .jsonl, .json, .csv, .tsv, .txt, .parquet or .xlsx file; text may be gzipped"
+        add("input", type=Path, help=formats)
+        formats = "a .jsonl, .csv, .tsv, .parquet or .xlsx file, in the input's order"
+        add("-o", "--output", type=Path, required=True, help=formats)
+        either = command.add_mutually_exclusive_group().add_argument
+        either("--column", metavar="NAME", help="read the prompts from this column alone")
+        either("--template", metavar="TEXT", help="build them from columns: 'Describe {product}'")
+        add("--sheet", metavar="NAME", help="of a workbook in which several have prompts")
+        add("--encoding", type=_encoding, metavar="NAME", help="of the input (default: detected)")
         add("--trust-remote-code", action="store_true", help=_TRUST)
         return command
 
@@ -109,6 +119,7 @@ def _generate_options(command: argparse.ArgumentParser) -> None:
 
     add = command.add_argument_group("prompts").add_argument
     add("--system", metavar="TEXT", help="a system prompt, for rows that have none")
+    add("--raw", action="store_true", help="send the text as it is, with no chat template")
     example = "for the chat template, such as '{\"enable_thinking\": false}'"
     add("--template-args", type=_json_object, default={}, metavar="JSON", help=example)
 
@@ -132,6 +143,14 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"must be one such as cp1252, not {name!r}") from None
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -16,3 +16,9 @@ def describe(error: ValidationError) -> str:
     if problem["type"] == "value_error":
         return f"{key}: {problem['ctx']['error']}".removeprefix(": ")
     return f"{key}: {problem['msg']}, not {problem['input']!r}"
+
+
+def one_line(error: Exception) -> str:
+    """For a row's error, which may be any library's."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}"[:300]

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from numbers import Integral
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from lpp.cluster.replicas import Replicas
-from lpp.data.records import Prompt
+from lpp.data.chats import as_prompt, continued, is_message, token_ids
+from lpp.data.records import Prompt, Raw
 from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_request, suited
+from lpp.engine.detokenizer import detokenized
 from lpp.engine.spec import BackendName, DType, Quantization
 from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
@@ -29,6 +31,18 @@ class Output:
     prompt_tokens: int
     error: str | None = None
     forecast: Forecast | None = field(default=None, compare=False)  # what it was scheduled on
+    short_of_memory: bool = field(default=False, compare=False)  # which cut or refused it
+
+
+class Item(NamedTuple):
+    """A prompt with all that is its own."""
+
+    id: int
+    prompt: Any
+    params: SamplingParams
+    template_args: Mapping[str, Any] = {}
+    draws: object = None  # with the seed, it fixes the random draws; the id unless given
+    prepare: Callable[[Any], Prompt] = as_prompt  # what it raises is this prompt's error
 
 
 class LLM:
@@ -88,30 +102,34 @@ class LLM:
     @seldom_collected()
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: str | Iterable[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         lengths: Sequence[int] | None = None,
     ) -> list[Output]:
-        """One output for each prompt, in order. A bad prompt gives an `error` output."""
-        if isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], dict | int)):
-            prompts = [prompts]
-        params = sampling_params or SamplingParams()
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
-        for name, values in (("sampling params", each), ("lengths", lengths)):
-            if values is not None and len(values) != len(prompts):
-                raise UserError(f"{len(values)} {name} were given for {len(prompts)} prompts")
-        outputs = self.stream(
-            zip(range(len(prompts)), prompts, each, strict=True),
-            template_args=template_args,
-            lengths=None if lengths is None else dict(enumerate(lengths)),
-        )
-        return sorted(outputs, key=lambda output: output.index)
+        """One output for each prompt, in order. A bad prompt gives an `error` output.
+
+        continue_final_message: each answer goes on from its chat's last, assistant's message.
+        """
+        prepare = (lambda p: continued(as_prompt(p))) if continue_final_message else as_prompt
+        return self._all(prompts, sampling_params, prepare, template_args, lengths)
+
+    @seldom_collected()
+    def complete(
+        self,
+        prompts: str | Iterable[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lengths: Sequence[int] | None = None,
+    ) -> list[Output]:
+        """Like `generate`, with no chat template. Control tokens in the text are taken as such."""
+        return self._all(prompts, sampling_params, _raw, None, lengths)
 
     def stream(
         self,
-        items: Iterable[tuple[int, Prompt, SamplingParams]],
+        items: Iterable[tuple[int, Prompt, SamplingParams] | Item],
         *,
         window: int | None = None,
         template_args: Mapping[str, Any] | None = None,
@@ -120,29 +138,68 @@ class LLM:
         """Answer (index, prompt, params) items, yielding each output as it finishes.
 
         Indices must differ; with the seed they fix the random draws. No more than `window`
-        unanswered items are scheduled at a time.
+        unanswered items are scheduled at a time. An item may also be an `Item`.
         """
         job = self.server.job(self.policy, self.backend, lengths)
-        encode: Callable[[Prompt], list[int]] = approximate_tokens
-        if self.backend != "simulate":
-            encode = partial(self.engine.tokenizer.encode, template_args=template_args)
-        pairs = (
-            (prompt, encoded_request(i, prompt, encode, params)) for i, prompt, params in items
-        )
+        tokenizer = None if self.backend == "simulate" else self.engine.tokenizer
+
+        def paired(item: Item) -> tuple[Prompt, Request]:
+            prompt = item.prompt
+
+            def encode(given: Prompt) -> list[int]:
+                nonlocal prompt
+                prompt, args = item.prepare(given), {**(template_args or {}), **item.template_args}
+                return tokenizer.encode(prompt, args) if tokenizer else approximate_tokens(prompt)
+
+            request = encoded_request(item.id, prompt, encode, item.params, item.draws)
+            return prompt, request
+
+        pairs = (paired(Item(*item)) for item in items)
         if self.predictor and self.policy.uses_forecasts:
             requests = self.predictor.forecasting(cast(Job, job), self.engine, pairs)
         else:
             requests = (request for _, request in pairs)
         return map(self._output, job.run(requests, window))
 
+    def _all(
+        self,
+        prompts: Any,
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        prepare: Callable[[Any], Prompt],
+        template_args: Mapping[str, Any] | None,
+        lengths: Sequence[int] | None,
+    ) -> list[Output]:
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if prompts and (isinstance(prompts[0], Integral) or is_message(prompts[0])):
+            prompts = [prompts]
+        params = params or SamplingParams()
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        for name, values in (("sampling params", each), ("lengths", lengths)):
+            if values is not None and len(values) != len(prompts):
+                raise UserError(f"{len(values)} {name} were given for {len(prompts)} prompts")
+        outputs = self.stream(
+            (Item(i, prompts[i], own, prepare=prepare) for i, own in enumerate(each)),
+            template_args=template_args,
+            lengths=None if lengths is None else dict(enumerate(lengths)),
+        )
+        return sorted(outputs, key=lambda output: output.index)
+
     def _output(self, request: Request) -> Output:
         assert request.finish_reason
-        tokens, text = request.response, ""
+        tokens, text, params = request.response, "", request.params
         if self.backend != "simulate" and tokens:
-            ended = tokens[-1] in self.server.eos and not request.params.ignore_eos
-            text = self.engine.tokenizer.decode(tokens[:-1] if ended else tokens)
-        text = text[: min((text.index(s) for s in request.params.stop if s in text), default=None)]
+            ended = tokens[-1] in self.server.eos and not params.ignore_eos
+            text = detokenized(self.engine.tokenizer, tokens[:-1] if ended else tokens, params.stop)
+        short = request.short_of_memory and request.finish_reason != "stop"
         return Output(
             request.id, text, tokens, request.finish_reason, request.prompt_len, request.error,
-            request.forecast,
+            request.forecast, short,
         )  # fmt: skip
+
+
+def _raw(value: Any) -> Prompt:
+    if isinstance(prompt := as_prompt(value), str):
+        return Raw(prompt)
+    if token_ids(prompt) is None:
+        raise UserError("LLM.complete takes text or token ids; LLM.generate takes chats")
+    return prompt

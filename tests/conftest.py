@@ -1,11 +1,14 @@
 import json
 import os
+from pathlib import Path
 
 import platformdirs
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM
 
+from lpp.cli import main
 from lpp.engine import Engine
 
 # Compiled kernels are kept between runs; everything else that lpp caches is not.
@@ -68,3 +71,38 @@ def paper_files(tmp_path, monkeypatch):
         ]
         (tmp_path / f"alpaca-{split}-10k-length.json").write_text(json.dumps(rows))
     monkeypatch.setenv("LPP_DATA_DIR", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def truth(tiny_llama):
+    """Transformers' greedy answer to one conversation, with its token count."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_llama), tiny.tokenizer()
+
+    def answer(chat, limit=tiny.TOKENS, **template_args):
+        chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+        ids = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=False, **template_args
+        )
+        new = model.generate(torch.tensor([ids]), max_new_tokens=limit)[0, len(ids) :]
+        return tokenizer.decode(new, skip_special_tokens=True), len(new)
+
+    return answer
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, tiny_llama):
+    """Runs a command on rows or a file's name; returns its status and its output's rows."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(rows, *options, command="generate", output="out.jsonl"):
+        source = rows if isinstance(rows, str) else "in.jsonl"
+        if source is not rows:
+            Path(source).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        model = ["--model", tiny_llama, "--dtype", "float32", "--max-new-tokens", str(tiny.TOKENS)]
+        model = model if command == "generate" else []
+        status = main([command, source, "-o", output, *model, *options])
+        readable = Path(output).exists() and output.endswith(".jsonl")
+        lines = Path(output).read_bytes().splitlines() if readable else []
+        return status, [json.loads(line) for line in lines]
+
+    return run

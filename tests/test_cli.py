@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from transformers import AutoModelForCausalLM
+from tiny import TOKENS
 
-from lpp.cli import main
 from lpp.commands import generate
 from lpp.data.files import read_queries
 from lpp.data.records import Query, text_of
@@ -20,42 +18,6 @@ from lpp.perception import Predictor
 from lpp.perception.saved import Recipe, train_predictor
 from lpp.scheduling import Forecast
 from lpp.settings import settings
-
-TOKENS = 12
-
-
-@pytest.fixture(scope="module")
-def truth(tiny_llama):
-    """Transformers' greedy answer to one conversation, with its token count."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_llama), tiny.tokenizer()
-
-    def answer(chat, limit=TOKENS, **template_args):
-        chat = [user(chat)] if isinstance(chat, str) else chat
-        ids = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_dict=False, **template_args
-        )
-        new = model.generate(torch.tensor([ids]), max_new_tokens=limit)[0, len(ids) :]
-        return tokenizer.decode(new, skip_special_tokens=True), len(new)
-
-    return answer
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, tiny_llama):
-    """Runs a command on rows or a file's name; returns its status and its output's rows."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(rows, *options, command="generate", output="out.jsonl"):
-        source = rows if isinstance(rows, str) else "in.jsonl"
-        if source is not rows:
-            Path(source).write_text("".join(json.dumps(row) + "\n" for row in rows))
-        model = ["--model", tiny_llama, "--dtype", "float32", "--max-new-tokens", str(TOKENS)]
-        model = model if command == "generate" else []
-        status = main([command, source, "-o", output, *model, *options])
-        lines = Path(output).read_bytes().splitlines() if Path(output).exists() else []
-        return status, [json.loads(line) for line in lines]
-
-    return run
 
 
 def user(text):

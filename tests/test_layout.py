@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lpp"
-SHARED = {"settings", "errors", "atomic", "garbage"}
+SHARED = {"settings", "errors", "atomic", "garbage", "damage"}
 ORDER = ["data", "scheduling", "engine", "perception", "cluster", "experiments"]
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from lpp.cli import main
+from lpp.commands.journal import Done
 from lpp.commands.output import OutputFile, open_output
 from lpp.errors import UserError
 
@@ -165,7 +166,7 @@ def write(path, rows, settings=None):
     with open_output(path, settings or {}) as output:
         missing = [row for row in rows if row not in output.journal]
         for row in missing:
-            output.add(row, b'{"n": %d}\n' % row, [], None)
+            output.add(row, b'{"n": %d}\n' % row, Done([], None, "asked"))
     return missing
 
 

@@ -54,8 +54,8 @@ def test_azure_has_no_shared_prefixes(tmp_path, text):
         ("t.jsonl", mooncake(hash_ids=list(range(38))), "one for every 512"),
         ("t.csv", HEADER + "01/02/2024 10:00,1,1\n", "line 2: timestamp"),
         ("t.csv", AZURE.replace("300", "many"), "line 2: contexttokens"),
-        ("t.csv", "a,b\n1,2\n", r"no column is called timestamp \(found 'a,b'\)$"),
-        ("t.xlsx", "", "Mooncake's .jsonl or Azure's .csv"),
+        ("t.csv", "a,b\n1,2\n", r"no column is called timestamp \(found 'a, b'\)$"),
+        ("t.ods", "", "must end in"),
     ],
 )
 def test_a_bad_trace_is_refused_in_one_line(tmp_path, name, text, cause):

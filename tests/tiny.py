@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 START, END, TURN = 0, 1, 2
+TOKENS = 12  # of an answer, in the tests of the commands
 TEMPLATE = (
     "<s>{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "<turn>assistant\n{% if thinking is defined and not thinking %}done thinking\n{% endif %}"

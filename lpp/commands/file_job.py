@@ -3,21 +3,28 @@
 import hashlib
 import sqlite3
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from lpp.commands.journal import Journal
-from lpp.commands.output import OutputFile, open_output
-from lpp.data.files import Row, read_rows
+from lpp.commands import exports, first_format
+from lpp.commands.journal import Done, Journal
+from lpp.commands.output import Output, checksum, job_files, open_output
+from lpp.data.files import Row, rows_of
 from lpp.data.json_text import dumps
+from lpp.data.shapes import Shape
+from lpp.data.source import Source
 from lpp.data.tables import free_name
+from lpp.data.template import Template
 from lpp.errors import UserError
 
 STOPPED, ROWS_IN_ERROR, INTERRUPTED = 1, 3, 130  # exit statuses
+SHORT_OF_MEMORY = "memory"  # the tag of a row that every later run tries again
 
 Rows = Iterator[tuple[int, Row]]  # each with its place in the input
+# Whether a row's line from a journal of format 1 is what the command would write now.
+Stands = Callable[[Row, bytes], bool]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +50,26 @@ def extended(row: Row, added: dict[str, Any], error: str | None) -> dict[str, An
 class FileJob:
     """Made before any model loads, so that a bad file is refused at once."""
 
-    def __init__(self, source: Path, output: Path, column: str | None) -> None:
+    def __init__(self, args: Namespace, raw: bool = False) -> None:
+        source, output = args.input, args.output
         if output.exists() and not output.is_file():
             raise UserError(f"{output} is not a regular file; give a file name, such as out.jsonl")
         if output.exists() and source.exists() and output.samefile(source):
             raise UserError(f"{output} is the input; choose another output name")
-        if output.suffix.lower() in (".csv", ".tsv", ".parquet"):
-            raise UserError(f"the output is JSON Lines; call it {output.with_suffix('.jsonl')}")
-        self.source, self.output, self.column = source, output, column
-        self.total = sum(1 for _ in read_rows(source, column))
+        self.source, self.output = Source(source, args.encoding, args.sheet), output
+        template = None if args.template is None else Template(args.template)
+        self.shape = Shape(args.column, template, raw)
+        self._options = {
+            f"--{n}": getattr(args, n) for n in ("column", "template", "encoding", "sheet")
+        }
+        self.total, names, used = 0, set[str](), dict[str, None]()
+        for row in rows_of(self.source, self.shape):
+            self.total += 1
+            used |= dict.fromkeys(row.columns)
+            names |= row.fields.keys() if exports.is_table(output) else set()
+        exports.check(output, self.total, len(names))
+        if used:
+            _say(f"Beside the prompt, these columns apply to their rows: {', '.join(used)}.")
         self._checksum = checksum(source)
 
     def run(
@@ -59,26 +77,36 @@ class FileJob:
         settings: dict[str, Any],
         answer: Callable[[Rows], Iterator[Result]],
         counted: dict[str, str],
+        stands: Stands = lambda *_: True,
     ) -> int:
         """Return the exit status. `answer` loads its model when called, and may yield in any order.
 
         `counted` gives the summary's words for each tag.
         """
-        settings = {"input file": self._checksum, **settings, "--column": self.column}
+        settings = {"input file": self._checksum, **settings, **self._options}
         again = "run the same command to go on"
         try:
             with open_output(self.output, settings) as output:
                 journal = output.journal
-                if kept := len(journal):
-                    _say(f"Kept {kept} of {self.total} rows from an earlier run of this job.")
+                if len(journal):
+                    self._review(output, stands)
+                kept = len(journal)
                 try:
                     if kept < self.total:
                         self._fill(output, answer(self._missing(journal)), kept)
+                    notes = output.finish()
                 except KeyboardInterrupt:
                     _say(f"Interrupted with {len(journal)} of {self.total} rows kept; {again}.")
                     return INTERRUPTED
                 tags, errors = journal.tags(), journal.errors(limit=3)
         except (OSError, sqlite3.Error) as error:
+            if getattr(error, "sqlite_errorname", "").startswith(
+                ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+            ):
+                raise UserError(
+                    f"the journal {job_files(self.output)[1]} is damaged, so this job cannot go "
+                    "on; its output is left as it is, so choose another output name"
+                ) from error
             _say(
                 f"lpp: error: stopped while writing {self.output}: {error}. Finished rows are "
                 f"kept; free some space or put that right, and {again}"
@@ -86,20 +114,60 @@ class FileJob:
             return STOPPED
         counts = (f"{tags[tag]} {words}" for tag, words in {**counted, "error": "in error"}.items())
         _say(f"Wrote {self.total} rows to {self.output}: {', '.join(counts)}.")
-        for message in errors:
+        if short := tags[SHORT_OF_MEMORY]:
+            notes.append(f"{short} were cut or refused for lack of memory; run again with more.")
+        for message in (*errors, *notes):
             _say(f"  {message}")
         return ROWS_IN_ERROR if errors else 0
 
-    def _missing(self, journal: Journal) -> Rows:
-        for index, row in enumerate(read_rows(self.source, self.column)):
-            if index not in journal:
-                yield index, row
-        if checksum(self.source) != self._checksum:
-            raise UserError(
-                f"{self.source} changed during the job; delete {self.output} and start again"
-            )
+    def _review(self, output: Output, stands: Stands) -> None:
+        """Keep only the finished rows that answer this input as it is now read."""
+        journal, reread, retried = output.journal, 0, 0
+        for index, row in enumerate(rows_of(self.source, self.shape)):
+            if not (done := journal.get(index)):
+                continue
+            asked = _digest(row)
+            if done.asked == asked and SHORT_OF_MEMORY not in done.tags:
+                continue
+            output.recall()
+            if done.asked is None and self._still_stands(row, done, journal.line(index), stands):
+                journal.confirm(index, asked)
+                continue
+            journal.forget(index)
+            if done.asked == asked or done.error:
+                retried += 1
+            else:
+                reread += 1
+        if journal.reaches(self.total):
+            output.recall()
+        journal.forget_from(self.total)
+        _say(f"Kept {len(journal)} of {self.total} rows from an earlier run of this job.")
+        if reread:
+            _say(f"{reread} rows are now read differently than they were, and are answered again.")
+        if retried:
+            _say(f"{retried} rows were in error or lacked memory, and are tried again.")
 
-    def _fill(self, output: OutputFile, results: Iterator[Result], kept: int) -> None:
+    def _still_stands(self, row: Row, done: Done, line: bytes | None, stands: Stands) -> bool:
+        if row.error and done.error:
+            return done.error == _located(row, row.error)
+        alike = line and not done.error and first_format.read_alike(row, line, self.shape.column)
+        return bool(alike and line and stands(row, line))
+
+    def _missing(self, journal: Journal) -> Rows:
+        changed = UserError(
+            f"{self.source.path} changed during the job; put it back and run the same command to "
+            "go on, or choose another output name"
+        )
+        try:
+            for index, row in enumerate(rows_of(self.source, self.shape)):
+                if index not in journal:
+                    yield index, row
+        except UserError as error:
+            raise changed from error  # it was read once with no fault
+        if checksum(self.source.path) != self._checksum:
+            raise changed
+
+    def _fill(self, output: Output, results: Iterator[Result], kept: int) -> None:
         from tqdm import tqdm
 
         interval = 0.2 if sys.stderr.isatty() else 30  # a log file needs few lines
@@ -111,17 +179,22 @@ class FileJob:
             for result in results:
                 # Half a surrogate pair goes back to being the JSON escape that it came as.
                 line = f"{dumps(result.record)}\n".encode(errors="backslashreplace")
-                error = result.error and f"line {result.row.line}: {result.error}"
-                output.add(result.index, line, ["error"] if error else result.tags, error)
+                error = result.error and _located(result.row, result.error)
+                tags = [*result.tags, "error"] if error else result.tags
+                output.add(result.index, line, Done(tags, error, _digest(result.row)))
                 if tokens := tokens + result.tokens:
                     speed = tokens / max(bar.format_dict["elapsed"], 1e-3)
                     bar.set_postfix_str(f"{speed:.0f} tokens/s", refresh=False)
                 bar.update()
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _located(row: Row, error: str) -> str:
+    return f"line {row.line}: {error}"
+
+
+def _digest(row: Row) -> str:
+    asked = dumps([row.fields, row.prompt, row.settings]).encode(errors="backslashreplace")
+    return hashlib.blake2b(asked, digest_size=8).hexdigest()
 
 
 def _say(message: str) -> None:

@@ -1,5 +1,6 @@
 """`lpp generate`: answer a file of prompts."""
 
+import json
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
@@ -8,15 +9,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from lpp.commands import openai_batch
-from lpp.commands.file_job import FileJob, Result, Rows, extended
+from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extended
 from lpp.commands.output import job_files
+from lpp.commands.row_settings import own_settings
+from lpp.data.chats import as_chat, with_system
 from lpp.data.files import Row
-from lpp.data.records import Prompt
-from lpp.engine import ModelSpec
+from lpp.engine import Engine, ModelSpec
+from lpp.engine.chat_template import check_template_args, unchanged
 from lpp.engine.hub import revision
-from lpp.engine.tokenizer import check_template_args
+from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError, describe
-from lpp.llm import LLM, Output, SamplingParams
+from lpp.llm import LLM, Item, Output, SamplingParams
 from lpp.perception.saved import read_manifest
 
 WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
@@ -31,17 +34,23 @@ _ANSWER_OPTIONS = (
 def run(args: Namespace) -> int:
     params = _sampling_params(args)
     check_template_args(args.template_args)
+    if args.raw and (args.system or args.template_args):
+        raise UserError("--raw uses no chat template, so it takes no --system or --template-args")
     counted = {"length": "cut at the limit"}
     if args.predictor:
         read_manifest(args.predictor)
         counted["unusable"] = "answered with no usable prediction"
-    job = FileJob(args.input, args.output, args.column)
+    job = FileJob(args, args.raw)
     settings = {
         "command": "generate",
         "model": revision(ModelSpec(name=args.model), ignored=job_files(args.output)),
         **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _ANSWER_OPTIONS},
+        "--raw": args.raw or None,
     }
-    return job.run(settings, partial(_answer, args, params), counted)
+    engine = Engine(ModelSpec(name=args.model, trust_remote_code=args.trust_remote_code))
+    return job.run(
+        settings, partial(_answer, args, params), counted, partial(_stands, args, params, engine)
+    )
 
 
 def _sampling_params(args: Namespace) -> SamplingParams:
@@ -75,35 +84,53 @@ def _answer(args: Namespace, params: SamplingParams, rows: Rows) -> Iterator[Res
     )
     pending: dict[int, tuple[Row, str | None]] = {}
 
-    def items() -> Iterator[tuple[int, Prompt, SamplingParams]]:
+    def items() -> Iterator[Item]:
         for index, row in rows:
             try:
-                (prompt, own), error = _request(row, args, params, llm), None
+                item, error = _item(index, row, args, params, llm.engine.tokenizer), None
             except UserError as fault:
                 # An empty prompt comes straight back, so a run of bad rows does not pile up here.
-                prompt, own, error = "", params, str(fault)
+                item, error = Item(index, "", params), str(fault)
             pending[index] = row, error
-            yield index, prompt, own
+            yield item
 
-    outputs = llm.stream(items(), window=WINDOW, template_args=args.template_args)
+    outputs = llm.stream(items(), window=WINDOW)
     return (_result(output, *pending.pop(output.index), args.model) for output in outputs)
 
 
-def _request(
-    row: Row, args: Namespace, params: SamplingParams, llm: LLM
-) -> tuple[Prompt, SamplingParams]:
+def _item(
+    index: int, row: Row, args: Namespace, params: SamplingParams, tokenizer: Tokenizer
+) -> Item:
     if row.error:
         raise UserError(row.error)
-    prompt = row.prompt
+    prompt, own = row.prompt, own_settings(row.settings, params, row.is_request)
     if args.system:
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": args.system}, *prompt]
+        if isinstance(prompt, str):
+            tokenizer.refuse_templated(prompt)
+        prompt = with_system(prompt, args.system)
+    return Item(index, prompt, own.params, args.template_args | own.template_args, own.draws)
+
+
+def _stands(args: Namespace, params: SamplingParams, engine: Engine, row: Row, line: bytes) -> bool:
+    """Whether format 1 gave the model the same tokens and draws, and let it answer in full."""
+    tokenizer, record = engine.tokenizer, json.loads(line)
+    try:
+        item = _item(0, row, args, params, tokenizer)
+        tokenizer.encode(item.prompt, item.template_args)
+        form = tokenizer.template and tokenizer.template.form(
+            as_chat(item.prompt), item.template_args
+        )
+    except UserError:
+        return False
     if row.is_request:
-        params, own_args = openai_batch.request_settings(row.fields["body"], params)
-        if own_args:
-            return llm.engine.tokenizer.encode(prompt, args.template_args | own_args), params
-    return prompt, params
+        body = record["response"]["body"]
+        record = body["choices"][0] | {"num_tokens": body["usage"]["completion_tokens"]}
+    return not (
+        form not in (None, unchanged)
+        or (item.draws and item.params.temperature)
+        or any(map(tokenizer.has_control, item.params.stop))
+        or (record["finish_reason"] == "length" and record["num_tokens"] < item.params.max_tokens)
+    )
 
 
 def _result(output: Output, row: Row, error: str | None, model: str) -> Result:
@@ -120,6 +147,8 @@ def _result(output: Output, row: Row, error: str | None, model: str) -> Result:
         }
         record = extended(row, added, output.error)
     tags = ["length"] if output.finish_reason == "length" else []
+    if output.short_of_memory:
+        tags.append(SHORT_OF_MEMORY)
     if output.forecast and not output.forecast.usable:
         tags.append("unusable")
     return Result(output.index, row, record, output.error, tags, tokens)

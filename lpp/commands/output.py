@@ -1,5 +1,6 @@
 """An output file that takes rows in any order, writes them in input order, and can be resumed."""
 
+import hashlib
 import json
 import os
 import time
@@ -8,26 +9,40 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from lpp.commands.journal import Journal
+from lpp.atomic import staged
+from lpp.commands import exports
+from lpp.commands.journal import Done, Journal
 from lpp.errors import UserError
 
 
 class OutputFile:
-    """A row is safe once `add` has put it in the journal; the file follows as gaps close."""
+    """JSON Lines. A row is safe once it is in the journal, and the file follows as gaps close."""
 
     def __init__(self, file: BinaryIO, journal: Journal) -> None:
         self._file, self.journal = file, journal
         self._end = 0, 0  # rows and bytes in the file, set together so Ctrl-C cannot part them
         self._next_flush = 0.0
 
-    def add(self, row: int, line: bytes, tags: list[str], error: str | None) -> None:
-        self.journal.add(row, line, tags, error)
+    def add(self, row: int, line: bytes, done: Done) -> None:
+        self.journal.add(row, line, done)
         if time.monotonic() >= self._next_flush:
             self.flush()
 
+    def recall(self) -> None:
+        """Move the file's lines back to the journal, so that any of them can be replaced."""
+        if self._end != (0, 0):
+            self._file.seek(0)
+            self.journal.hold(self._file)
+            self._end = 0, 0
+            self._file.truncate(0)
+
+    def finish(self) -> list[str]:
+        """Every row has been added. Returns what the user should know of the file."""
+        return []
+
     def flush(self) -> None:
         rows, size = self._end
-        if not self.journal.holds(rows):
+        if not self.journal.line(rows):
             return
         began = time.monotonic()
         # Even after a power cut, the file must have no line that the journal does not know.
@@ -60,6 +75,43 @@ class OutputFile:
         self.journal.forget_lost(rows)
 
 
+class TableFile:
+    """CSV, Parquet or a workbook. Its rows stay in the journal, and it is written once all are."""
+
+    def __init__(self, path: Path, journal: Journal) -> None:
+        self._path, self.journal = path, journal
+
+    def add(self, row: int, line: bytes, done: Done) -> None:
+        self.journal.add(row, line, done)
+
+    def recall(self) -> None:
+        pass
+
+    def finish(self) -> list[str]:
+        with staged(self._path) as draft:
+            notes = exports.write(lambda: self.journal.lines(0), draft, self._path.suffix)
+            self.journal.exporting(checksum(draft))
+        return notes
+
+    def resume(self) -> None:
+        if not _has_data(self._path) or checksum(self._path) in self.journal.exports:
+            return
+        if self.journal.exports:
+            raise UserError(
+                f"{self._path} has been changed since this job wrote it; move it away to have it "
+                "written again, or choose another output name"
+            )
+        # A job of format 1 wrote JSON Lines, whatever the name.
+        with self._path.open("r+b") as file:
+            lines = OutputFile(file, self.journal)
+            lines.resume()
+            lines.recall()
+        self._path.unlink()
+
+
+Output = OutputFile | TableFile
+
+
 def job_files(output: Path) -> list[Path]:
     """The output, its journal, and what SQLite keeps beside that."""
     path, endings = output.resolve(), ("", ".journal", ".journal-wal", ".journal-journal")
@@ -67,7 +119,7 @@ def job_files(output: Path) -> list[Path]:
 
 
 @contextmanager
-def open_output(path: Path, settings: dict[str, Any]) -> Iterator[OutputFile]:
+def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
     """`settings` names all that the rows depend on: only a job with the same ones may resume."""
     path, beside, *_ = job_files(path)
     foreign = UserError(
@@ -78,32 +130,55 @@ def open_output(path: Path, settings: dict[str, Any]) -> Iterator[OutputFile]:
         raise foreign
     path.parent.mkdir(parents=True, exist_ok=True)
     with closing(Journal(beside)) as journal:
-        existed = path.exists()
-        if not existed or not len(journal):
+        existed, is_table = path.exists(), exports.is_table(path)
+        changed = _changes(journal.settings, json.loads(json.dumps(settings)))
+        # An unfinished table is in the journal alone, so that its absence means nothing.
+        deleted = not existed and (not is_table or (changed and journal.exports))
+        if deleted or not len(journal):
             if _has_data(path):
-                raise foreign
+                raise UserError(f"{foreign} ({beside} has no rows)")
             journal.restart(settings)
-        elif changed := _changes(journal.settings, json.loads(json.dumps(settings))):
+        elif changed:
             raise UserError(
                 f"{path} is from a job with {changed}; run that job's command to resume, choose "
-                "another output name, or delete the file to start again"
+                f"another output name, or delete {path if existed else beside} to start again"
             )
-        if not existed:
-            path.touch()
         try:
-            with path.open("r+b") as file:
-                output = OutputFile(file, journal)
-                output.resume()
-                try:
-                    yield output
-                finally:
-                    output.flush()
+            with _table(path, journal) if is_table else _lines(path, journal) as output:
+                yield output
             journal.compact()
         finally:
             if not existed and not len(journal):  # as when the model could not be loaded
                 path.unlink(missing_ok=True)
                 journal.close()
                 beside.unlink(missing_ok=True)
+
+
+@contextmanager
+def _lines(path: Path, journal: Journal) -> Iterator[Output]:
+    if not path.exists():
+        path.touch()
+    with path.open("r+b") as file:
+        output = OutputFile(file, journal)
+        output.resume()
+        try:
+            yield output
+        finally:
+            output.flush()
+
+
+@contextmanager
+def _table(path: Path, journal: Journal) -> Iterator[Output]:
+    output = TableFile(path, journal)
+    output.resume()
+    if not journal.exports:
+        journal.forget_lost(0)
+    yield output
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _has_data(path: Path) -> bool:

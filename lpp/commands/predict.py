@@ -4,11 +4,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
-from lpp.commands.file_job import FileJob, Result, Rows, checksum, extended
+from lpp.commands.file_job import FileJob, Result, Rows, extended
+from lpp.commands.output import checksum
 from lpp.engine import Engine
+from lpp.errors import one_line
 from lpp.perception import Predictor, load_predictor
 from lpp.perception.saved import read_manifest
+from lpp.scheduling import Forecast
 from lpp.settings import digest
 
 _CHUNK = 256  # rows predicted at a time
@@ -16,7 +20,7 @@ _CHUNK = 256  # rows predicted at a time
 
 def run(args: Namespace) -> int:
     manifest = read_manifest(args.predictor)
-    job = FileJob(args.input, args.output, args.column)
+    job = FileJob(args)
     # The output may lie in the predictor's folder, and is no part of it.
     files = (path for path in args.predictor.rglob("*") if path.suffix in (".json", ".safetensors"))
     settings = {"command": "predict", "predictor": digest(sorted(map(checksum, files)))}
@@ -29,13 +33,16 @@ def run(args: Namespace) -> int:
 
 
 def _predict(predictor: Predictor, rows: Rows) -> Iterator[Result]:
+    predictor.warm_up()  # so that a model that cannot load is not taken for a fault of each row
     while chunk := list(islice(rows, _CHUNK)):
-        prompts = [row.prompt for _, row in chunk if not row.error]
-        forecasts = iter(predictor.predict(prompts) if prompts else [])
+        made = iter(predictor.predict_each([row.prompt for _, row in chunk if not row.error]))
         for index, row in chunk:
-            forecast = None if row.error else next(forecasts)
-            added = {"predicted_length": forecast and int(forecast.length)}
-            tags = []
-            if forecast and not forecast.usable:
-                added["prediction_usable"], tags = False, ["unusable"]
-            yield Result(index, row, extended(row, added, row.error), row.error, tags)
+            forecast, error = None if row.error else next(made), row.error
+            added: dict[str, Any] = {"predicted_length": None}
+            if isinstance(forecast, Forecast):
+                added["predicted_length"] = int(forecast.length)
+                added |= {} if forecast.usable else {"prediction_usable": False}
+            elif forecast:
+                error = one_line(forecast)
+            tags = ["unusable"] if "prediction_usable" in added else []
+            yield Result(index, row, extended(row, added, error), error, tags)

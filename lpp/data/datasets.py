@@ -11,7 +11,7 @@ from pydantic import FilePath
 
 from lpp.data.files import read_queries
 from lpp.data.records import TEMPERATURES, Query, Splits
-from lpp.data.sources import fetch
+from lpp.data.sources import load
 from lpp.errors import UserError
 from lpp.settings import Count, digest, settings
 
@@ -97,28 +97,24 @@ def _load(spec: DataSpec) -> Splits:
     if spec.hub:
         return _split(_from_hub(spec.hub, spec), spec.hub)
     if spec.name == "bundled":
-        rows = _json_lines(BUNDLED / "prompts.jsonl")
+        rows = list(map(json.loads, (BUNDLED / "prompts.jsonl").read_bytes().splitlines()))
         return Splits(
             *([Query(r["prompt"]) for r in rows if r["split"] == s] for s in ("train", "eval"))
         )
 
-    tasks = json.loads(fetch("alpaca_data.json").read_bytes())
+    tasks = load("alpaca_data.json")
     train = _alpaca(tasks, "train", spec.is_paper)
     # As in the paper, predictors for the other prompt sets are trained on Alpaca.
     if spec.name == "wild":
         return Splits(train, wild_queries())
     if spec.name == "seed_tasks":
-        rows = _json_lines(fetch("seed_tasks.jsonl"))
+        rows = load("seed_tasks.jsonl")
         return Splits(train, [_task(row | row["instances"][0]) for row in rows])
     return Splits(train, _alpaca(tasks, "val", spec.is_paper))
 
 
 def wild_queries() -> list[Query]:
-    return [_task(row) for row in _json_lines(fetch(WILD))]
-
-
-def _json_lines(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    return [_task(row) for row in load(WILD)]
 
 
 def _task(task: dict[str, Any], lengths: tuple[int, ...] = ()) -> Query:
@@ -128,7 +124,7 @@ def _task(task: dict[str, Any], lengths: tuple[int, ...] = ()) -> Query:
 def _alpaca(tasks: list[dict[str, Any]], split: str, recorded: bool) -> list[Query]:
     # `L_gt`, the length of Alpaca's own answer, is not known when a request arrives: never read it.
     keys = [f"L_t{temperature}" for temperature in TEMPERATURES] if recorded else []
-    rows = json.loads(fetch(f"alpaca-{split}-10k-length.json").read_bytes())
+    rows = load(f"alpaca-{split}-10k-length.json")
     return [_task(tasks[int(row["id"]) - 1], tuple(row[key] for key in keys)) for row in rows]
 
 

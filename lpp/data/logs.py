@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from lpp.data.chats import folded
 from lpp.data.json_text import dumps
-from lpp.data.shapes import folded
 from lpp.errors import UserError
 
 # lpp's own output comes first: the other columns beside it were its input's.

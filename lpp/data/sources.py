@@ -1,10 +1,12 @@
 """Public files, downloaded from their authors' repositories on first use."""
 
+import json
 import logging
 import os
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
 from lpp.atomic import staged
 from lpp.errors import UserError
@@ -30,6 +32,21 @@ def locate(name: str) -> Path:
     if (folder := os.environ.get("LPP_DATA_DIR")) and (Path(folder) / name).is_file():
         return Path(folder) / name
     return cache_dir() / "downloads" / name
+
+
+def load(name: str) -> list[Any]:
+    """The rows of a public file. A damaged download is fetched again."""
+    for last_try in (False, True):
+        path = fetch(name)
+        try:
+            if path.suffix == ".json":
+                return json.loads(path.read_bytes())
+            return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        except ValueError:
+            if last_try or not path.is_relative_to(cache_dir() / "downloads"):
+                break
+            path.unlink()
+    raise UserError(f"{path} is damaged or cut short")
 
 
 def fetch(name: str) -> Path:

@@ -1,37 +1,91 @@
-"""CSV, TSV and Parquet, read a row at a time."""
+"""Rows of cells, from text or a workbook: which is the header, and the rows that are under it."""
 
-import csv
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable
 from itertools import islice, zip_longest
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lpp.data.json_text import deeper_than, dumps
-from lpp.data.shapes import folded, no_column, prompt_columns
-from lpp.data.text_files import MAX_DEPTH, MAX_ROW, TOO_DEEP, TOO_LARGE, BadLine, Values, lines
+from lpp.data.chats import folded
+from lpp.data.shapes import Shape
+from lpp.data.text_files import MAX_ROW, TOO_LARGE, BadLine, Values
 from lpp.errors import UserError
 
 HEADER_WITHIN = 1000  # rows
-# A table of one column has no delimiter, so its commas are text. No line holds this character.
-_NO_DELIMITER = "\udc80"
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+_FENCE = "```"  # around a table that was copied from a chat
+
+Cells = Iterable[tuple[int, list[Any]]]  # each row with the number of its first line
 
 
-def read_csv(path: Path, column: str | None) -> Values:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
-    start, delimiter, names = _find_header(path, column)
-    for line, cells in _cells(path, delimiter, skip=start):
-        if not any(cell.strip() for cell in cells):
+class Header(NamedTuple):
+    line: int
+    cells: list[str]
+    fenced: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells]
+
+
+def filled(cells: Iterable[Any]) -> list[str]:
+    return [text for cell in cells if (text := str(cell).strip())]
+
+
+def find_header(rows: Cells, shape: Shape) -> Header | None:
+    """The first row that names the prompts' column. Only a title may be above it."""
+    above: list[list[str]] = []
+    rows = iter(rows)
+    for line, cells in islice(rows, HEADER_WITHIN):
+        texts = list(map(str, cells))
+        if not shape.found_in(texts):
+            above.append(texts)
             continue
-        if sum(map(len, cells)) > MAX_ROW:
+        below = next(
+            (len(row) for _, row in islice(rows, HEADER_WITHIN) if filled(row)), len(cells)
+        )
+        if not _is_title(above, filled(texts), below):
+            first = next(filter(None, map(filled, above)))
+            hint = f"if line {line} is the header, remove the lines above it"
+            raise UserError(f"{shape.not_among(first)}; {hint}")
+        for name in shape.columns:
+            if list(map(folded, texts)).count(name) > 1:
+                raise BadLine(line, f"two columns are called {name}; rename one")
+        return Header(line, texts, any(row and row[0].startswith(_FENCE) for row in above))
+    return None
+
+
+def _is_title(above: list[list[str]], names: list[str], width_below: int) -> bool:
+    """Otherwise `names` may be a row of data, one of whose cells happens to be a column's name."""
+    rows = [row for row in above if filled(row) and not re.match("# |```|sep=", row[0].lstrip())]
+    if not rows:
+        return True
+    if len(names) > 1 == width_below:  # one column of text, some of it with commas
+        return False
+    if len(names) > 1 and all(len(filled(row)) == 1 for row in rows):
+        return True
+    if any(map(_NUMBER.fullmatch, names)):
+        return False
+    # Details of an export are pairs over a wider table. A title of any width is set off by a gap.
+    wide = [row for row in rows if len(filled(row)) > min(2, len(names) - 1) or not row[0].strip()]
+    return not wide or (len(wide) == 1 and not filled(above[-1]))
+
+
+def records(rows: Cells, header: Header, too_many: str = "") -> Values:
+    """The rows under `header`. `too_many` refuses cells past its last, with that advice."""
+    names, named = header.names, filled(header.cells)
+    for line, cells in rows:
+        texts = filled(cells)
+        repeated = len(texts) > 1 and texts == named  # the header again, where files were joined
+        if line <= header.line or not texts or repeated or (header.fenced and texts == [_FENCE]):
+            continue
+        if sum(map(len, texts)) > MAX_ROW:
             raise BadLine(line, TOO_LARGE)
-        if any(cell.strip() for cell in cells[len(names) :]):
-            cause = f"{len(cells)} cells under a header of {len(names)}"
-            raise BadLine(line, f"{cause}; put quotes around text that contains {delimiter!r}")
-        row: dict[str, str] = {}
+        if too_many and filled(cells[len(names) :]):
+            raise BadLine(line, f"{len(cells)} cells under a header of {len(names)}; {too_many}")
+        row: dict[str, Any] = {}
         for i, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
-            if name or cell.strip():
-                name = name or f"column_{i}"
-                row[free_name(name, row, f"{{}}_{i}")] = cell
+            if name or str(cell).strip():
+                row[free_name(name or f"column_{i}", row, f"{{}}_{i}")] = cell
         yield line, row
 
 
@@ -39,57 +93,3 @@ def free_name(name: str, taken: Collection[str], pattern: str) -> str:
     while name in taken:
         name = pattern.format(name)
     return name
-
-
-def _find_header(path: Path, column: str | None) -> tuple[int, str, list[str]]:
-    """The last line of the first row that names a prompt column, its delimiter and its names."""
-    wanted, found = set(prompt_columns(column)), []
-    for delimiter in ",;\t":
-        for line, cells in islice(_cells(path, delimiter, strict=False), HEADER_WITHIN):
-            if wanted.intersection(map(folded, cells)):
-                found.append((line, delimiter, cells))
-                break
-    if not found:
-        first = next((line.strip() for line in lines(path) if line.strip()), "")
-        raise no_column(column, first)
-    line, delimiter, cells = min(found, key=lambda header: (header[0], -len(header[2])))
-    names = [cell.strip() for cell in cells]
-    for name in wanted:
-        if list(map(folded, names)).count(name) > 1:
-            raise BadLine(line, f"two columns are called {name}; rename one")
-    end = line + "".join(cells).count("\n")
-    return end, delimiter if len(names) > 1 else _NO_DELIMITER, names
-
-
-def _cells(
-    path: Path, delimiter: str, skip: int = 0, strict: bool = True
-) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(islice(lines(path), skip, None), delimiter=delimiter, strict=strict)
-    line = skip + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise BadLine(line, f"{TOO_LARGE}; is a closing quote missing?") from None
-        cause = 'a cell that starts with " must end with one, and have those inside it doubled'
-        raise BadLine(line, cause) from None
-
-
-def read_parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                if deeper_than(row, MAX_DEPTH):
-                    raise UserError(f"row {number}: {TOO_DEEP}")
-                if len(dumps(row)) > MAX_ROW:
-                    raise UserError(f"row {number}: {TOO_LARGE}")
-                yield number, row
-    except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
-        raise UserError(f"not readable as Parquet: {error}") from error

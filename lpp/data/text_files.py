@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from lpp.data.json_text import DECODER, deeper_than
+from lpp.data.source import Source
 from lpp.errors import UserError
 
 MAX_ROW = 4_000_000  # characters
@@ -18,6 +18,7 @@ TOO_DEEP = f"a row may be nested at most {MAX_DEPTH} levels deep"
 Values = Iterator[tuple[int, Any]]
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_ARRAY_OF_ROWS = re.compile(r'\[\s*\{(?!.*"(role|from)"\s*:)', re.IGNORECASE)  # and not a chat
 _SPACE = re.compile(r"\s*")
 
 
@@ -26,23 +27,23 @@ class BadLine(UserError):
         super().__init__(f"line {line}: {cause}")
 
 
-def lines(path: Path) -> Iterator[str]:
-    with _open(path) as file:
+def lines(source: Source) -> Iterator[str]:
+    with source.text() as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 2), ""), 1):
-            _check_encoding(line, number)
+            _check_encoding(line, number, file)
             if len(line) - line.endswith("\n") > MAX_ROW:
                 raise BadLine(number, TOO_LARGE)
             yield line
 
 
-def read_text(path: Path) -> Values:
-    return ((n, line.removesuffix("\n")) for n, line in enumerate(lines(path), 1) if line.strip())
+def read_text(source: Source) -> Values:
+    return ((n, line.removesuffix("\n")) for n, line in enumerate(lines(source), 1) if line.strip())
 
 
-def read_json_lines(path: Path) -> Values:
-    for number, line in read_text(path):
+def read_json_lines(source: Source) -> Values:
+    for number, line in read_text(source):
         line = line.strip()
-        if line == "[":
+        if line == "[" or _ARRAY_OF_ROWS.match(line):
             raise BadLine(number, "this is a JSON array, not JSON Lines; end the name in .json")
         value, end = _decode(line, 0, number)
         if end < len(line):
@@ -50,9 +51,9 @@ def read_json_lines(path: Path) -> Values:
         yield number, value
 
 
-def read_json(path: Path) -> Values:
+def read_json(source: Source) -> Values:
     """The items of one array, or values one after another, as in JSON Lines."""
-    with _open(path) as file:
+    with source.text() as file:
         text = _Cursor(file)
         array = text.skip("[")
         while not (text.skip("]") if array else text.ended()):
@@ -93,7 +94,7 @@ class _Cursor:
             self._at = to
             if len(self._text) - to < MAX_ROW + 100 and (more := self._file.read(2 * MAX_ROW)):
                 self._text, self._at = self._text[to:] + more, 0
-                _check_encoding(self._text, self.line)
+                _check_encoding(self._text, self.line, self._file)
             to = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if to == self._at:
                 return
@@ -120,11 +121,7 @@ def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
     return value, end
 
 
-def _open(path: Path) -> TextIO:
-    # Bad bytes are let through as surrogates, so that the refusal can name their line.
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _check_encoding(text: str, line: int) -> None:
+def _check_encoding(text: str, line: int, file: TextIO) -> None:
     if not text.isascii() and (bad := _UNDECODED.search(text)):
-        raise BadLine(line + text.count("\n", 0, bad.start()), "not UTF-8; save the file as UTF-8")
+        cause = f"not in {file.encoding}, as the rest is; save the whole file as UTF-8"
+        raise BadLine(line + text.count("\n", 0, bad.start()), cause)

@@ -7,7 +7,9 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, ValidationError
 
-from lpp.data.files import READERS
+from lpp.data.files import reading, values_of
+from lpp.data.shapes import Shape
+from lpp.data.source import Source
 from lpp.data.text_files import BadLine
 from lpp.errors import UserError, describe
 from lpp.settings import NonNegative
@@ -57,21 +59,18 @@ class _Azure(BaseModel):
 def read_trace(path: Path) -> list[TraceRow]:
     """Its requests in order of time. The names of its fields say which kind it is."""
     try:
-        rows = sorted(_rows(path), key=lambda row: row.time)
+        with reading(path):
+            rows = sorted(_rows(path), key=lambda row: row.time)
     except UserError as error:
         # The readers' advice is about files of prompts.
-        raise UserError(f"{path}: {str(error).partition('; rename the prompts')[0]}") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}") from error
+        raise UserError(str(error).partition("; rename the prompts")[0]) from error
     if not rows or rows[0].time == rows[-1].time:
         raise UserError(f"{path}: a trace needs requests at two or more different times")
     return rows
 
 
 def _rows(path: Path) -> Iterator[TraceRow]:
-    if not (reader := READERS.get(path.suffix.lower())):
-        raise UserError("a trace is Mooncake's .jsonl or Azure's .csv")
-    for line, value in reader(path, "TIMESTAMP"):
+    for line, value in values_of(Source(path), Shape("TIMESTAMP")):
         if not isinstance(value, dict):
             raise BadLine(line, "a request must be an object with a timestamp")
         fields = {name.strip().lower(): item for name, item in value.items()}

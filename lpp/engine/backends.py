@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from lpp.engine.cost import CostModel, Work
+from lpp.engine.detokenizer import Detokenizer
+from lpp.engine.tokenizer import Tokenizer
 from lpp.scheduling import Forecast, Request, Step
 
 # Runs a step, and returns the next token of each of its sampled requests.
@@ -43,22 +45,25 @@ class _Recorded:
 class Live(_Real):
     """Real forward passes; a response ends when the model or a stop string ends it."""
 
-    def __init__(
-        self, forward: Forward, eos: Collection[int], decode: Callable[[list[int]], str]
-    ) -> None:
+    def __init__(self, forward: Forward, eos: Collection[int], tokenizer: Tokenizer) -> None:
         super().__init__(forward)
-        self._eos, self._decode = eos, decode
+        self._eos, self._tokenizer = eos, tokenizer
+        self._texts: dict[Request, Detokenizer] = {}  # of running requests that have stop strings
 
     def stops(self, request: Request) -> bool:
-        params = request.params
+        text, params = self._texts.pop(request, None), request.params
         if request.tokens[-1] in self._eos and not params.ignore_eos:
             return True
         if not params.stop:
             return False
-        # A token is at least a byte, so the whole response is decoded only to confirm a hit.
-        recent = min(request.generated, max(len(stop.encode()) for stop in params.stop) + 4)
-        texts = (self._decode(request.tokens[-count:]) for count in (recent, request.generated))
-        return all(any(stop in text for stop in params.stop) for text in texts)
+        if not text or request.generated == 1:  # it may have been started again
+            text = Detokenizer(self._tokenizer, params.stop)
+        text.add(request.tokens[-1])
+        if request.generated >= request.limit:
+            text.finish()
+        elif not text.stopped:
+            self._texts[request] = text
+        return text.stopped
 
 
 class Replay(_Real, _Recorded):

@@ -4,9 +4,9 @@ import gc
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
+from lpp.engine import host_memory
 from lpp.errors import UserError
 from lpp.scheduling import Limits
 
@@ -27,7 +27,7 @@ UNPAGED = Budget(1 << 17, 8192, Limits(32, 1 << 17))
 def usable_memory(device: torch.device) -> int:
     """In bytes. A GPU is ours alone; half of the host's free memory is left to others."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available // 2
+        return host_memory.available() // 2
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]

@@ -76,9 +76,10 @@ class Engine:
         if backend == "replay":
             real = Replay(runner.forward, lengths or {})
         else:
-            real = Live(runner.forward, self.eos, self.tokenizer.decode)
+            real = Live(runner.forward, self.eos, self.tokenizer)
         limits = self._limits(runner.limits)
-        return Job(policy, real, limits, runner.memory, runner.context, runner.vocab_size)
+        sizes = runner.context, runner.vocab_size, runner.shared_context
+        return Job(policy, real, limits, runner.memory, *sizes)
 
     def _limits(self, default: Limits) -> Limits:
         return Limits(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lpp.engine.kernels.plain import Kernels
 from lpp.engine.paged import Attention
+from lpp.engine.positions import shared_context
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -18,6 +19,7 @@ def can_fuse(model: Any) -> bool:
         and type(model).__module__.startswith("transformers.models.")
         and config.hidden_act == "silu"
         and not getattr(model, "is_quantized", False)
+        and not shared_context(config)  # its longer requests need transformers' own layers
     )
 
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lpp.damage import damaged
 from lpp.engine.spec import ModelSpec
 from lpp.errors import UserError
 from lpp.settings import digest
@@ -17,12 +18,29 @@ def fetching(name: str) -> Iterator[None]:
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # each format's parser fails in its own way
+        refuse_damaged(name)
         cause = " ".join(str(error).split())[:300]
         raise UserError(
             f"cannot load the model {name}; give a hub id that this machine can reach, or a folder "
             f"with its config, tokenizer and weights ({cause})"
         ) from error
+
+
+def refuse_damaged(name: str, pattern: str = "*") -> None:
+    """Of model `name`'s files on this machine, those that match `pattern`."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder: Path | None = Path(name)
+    if not Path(name).is_dir():
+        folder = None
+        with suppress(ValueError):  # not a name that the hub could have
+            if isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+                folder = Path(config).parent
+    if folder and (fault := damaged(folder, pattern)):
+        raise UserError(f"cannot load the model {name}: {fault}; download or copy it again")
 
 
 def folder_version(folder: Path, ignored: Collection[Path] = ()) -> str:

@@ -5,12 +5,13 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
 
 from lpp.data.records import Prompt
 from lpp.engine.backends import Backend
 from lpp.engine.cost import Work
 from lpp.engine.loop import Loop
-from lpp.errors import UserError
+from lpp.errors import UserError, one_line
 from lpp.scheduling import BlockPool, Limits, Policy, Request, SamplingParams
 from lpp.scheduling.blocks import BLOCK_SIZE
 from lpp.settings import digest
@@ -35,8 +36,8 @@ def encoded_request(
     """Like `make_request`; a prompt that cannot be encoded gives a request in error."""
     try:
         return make_request(id, encode(prompt), params, key)
-    except UserError as error:
-        return Request(id, [], 0, params, error=str(error))
+    except Exception as error:  # whatever one prompt raises must not stop the others
+        return Request(id, [], 0, params, error=one_line(error))
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Job:
     memory: Memory
     context: int | None = None
     vocab_size: int | None = None
+    shared_context: int | None = None  # a request that may grow past this must run alone
     work: Work = field(default_factory=Work)
     seconds: float = 0.0
     largest_batch: int = 0  # the most rows in a step so far
@@ -64,7 +66,7 @@ class Job:
     def run(self, requests: Iterable[Request], window: int | None = None) -> Iterator[Request]:
         """Yield each request as it finishes, holding at most `window` unanswered ones."""
         source, unanswered = iter(requests), dict[int, Request]()
-        loop, began = self._start([]), self.backend.now()
+        loop, began, limits = self._start([]), self.backend.now(), self.limits
         while True:
             for request in self._arrivals(source, window, unanswered):
                 if request.finish_reason:
@@ -78,7 +80,11 @@ class Job:
             try:
                 finished = loop.step()
             except MemoryError:
-                self._shrink(len(loop.policy.running))
+                if self.limits == Limits(1, 1):  # then it is this request that is too large
+                    self.limits = limits
+                    yield _too_large(unanswered.pop(loop.policy.running[0].id))
+                else:
+                    self._shrink(len(loop.policy.running))
                 loop = self._start(unanswered.values())
                 continue
             self.work, self.seconds = loop.work, self.backend.now() - began
@@ -94,6 +100,8 @@ class Job:
                 request.error = request.error or self._fit(request)
                 if request.error:
                     request.finish_reason = "error"
+                elif request.id in unanswered:
+                    raise UserError(f"two prompts have the index {request.id}; each needs its own")
                 else:
                     unanswered[request.id] = request
                 yield request
@@ -110,10 +118,12 @@ class Job:
             return f"the prompt has a token id outside the model's 0 to {self.vocab_size - 1}"
         budget = self.memory.tokens // BLOCK_SIZE * BLOCK_SIZE
         for name, room in (("the model's context", self.context), ("the KV budget", budget)):
-            if room is not None:
+            if room is not None and size + request.limit > room:
+                request.short_of_memory = room != self.context
                 if size >= room:
                     return f"the prompt has {size} tokens, and {name} holds {room} with the answer"
-                request.limit = min(request.limit, room - size)
+                request.limit = room - size
+        request.alone = size + request.limit > (self.shared_context or inf)
         return None
 
     def _start(self, unanswered: Iterable[Request]) -> Loop:
@@ -126,8 +136,12 @@ class Job:
         return loop
 
     def _shrink(self, rows: int) -> None:
-        if self.limits == Limits(1, 1):
-            raise UserError("out of memory with one token a step; quantize or use a smaller model")
         rows = min(rows, self.limits.rows)
         self.limits = Limits(max(1, rows // 2), max(1, self.limits.tokens // 2))
         log.warning("Out of memory; going on with at most %d rows a step", self.limits.rows)
+
+
+def _too_large(request: Request) -> Request:
+    request.finish_reason, request.length, request.short_of_memory = "error", 0, True
+    request.error = f"out of memory with this prompt of {request.prompt_len} tokens alone"
+    return request

@@ -2,16 +2,18 @@
 
 import logging
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from huggingface_hub.utils import enable_progress_bars
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, get_verbosity, set_verbosity
 
 from lpp.engine.device import pick_dtype
-from lpp.engine.hub import fetching
+from lpp.engine.hub import fetching, refuse_damaged
 from lpp.engine.spec import ModelSpec
+from lpp.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,9 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_compute_dtype=dtype,
             )
-        model = AutoModelForCausalLM.from_pretrained(spec.name, dtype=dtype, **options)
+        # Transformers would pass over this one, and with it some of the tokens that end an answer.
+        refuse_damaged(spec.name, "generation_config.json")
+        model = pretrained(AutoModelForCausalLM, spec.name, dtype=dtype, **options)
     if not spec.quantization:
         # Moved one by one, each weight has GPU memory of its own, which fusing can give back.
         # A device map would put them all in one allocation, and strand gigabytes in its holes.
@@ -75,6 +79,30 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         if layer.in_features % 64 or layer.out_features % 32:  # the repacking would fail
             layer.support_avx512bf16_for_cpu = False
     return model.eval()
+
+
+def pretrained(kind: Any, name: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
+    """Transformers fills in at random what a checkpoint lacks. Only `unused` prefixes may be."""
+    verbosity = get_verbosity()
+    set_verbosity(logging.ERROR)  # its report is a page long
+    try:
+        model, report = kind.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    finally:
+        set_verbosity(verbosity)
+    lacking = [key for key in report["missing_keys"] if not key.startswith(unused)]
+    misshapen = [key for key, *_ in report["mismatched_keys"]]
+    for keys, fault in ((lacking, "lacks"), (misshapen, "has another shape than its config for")):
+        if keys:
+            raise UserError(f"the checkpoint of {name} {fault} {_some(keys)}, so it cannot answer")
+    if extra := report["unexpected_keys"]:
+        log.warning("The config of %s has no place for its %s", name, _some(extra))
+    return model
+
+
+def _some(tensors: Collection[str]) -> str:
+    return min(tensors) + (f" and {len(tensors) - 1} other tensors" if len(tensors) > 1 else "")
 
 
 def repacking_layers(model: Any) -> list[Any]:

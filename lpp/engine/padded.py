@@ -88,3 +88,34 @@ class PaddedModel:
         state = {name: value for name, value in output.items() if name != "logits"}
         self._cohorts.append(_Cohort({r: len(r.tokens) for r in requests}, mask, state))
         return dict(zip(requests, output.logits[:, -1], strict=True))
+
+
+class UnpaddedModel:
+    """Each request alone, with a cache of its own: the very calls that `generate` would make."""
+
+    def __init__(self, model: Any, attention: str | None = None) -> None:
+        """`attention` is the model's own, if it now has ours."""
+        self.model, self._attention = model, attention
+        self._own: dict[Request, PaddedModel] = {}
+        self._dynamic = [m for m in model.modules() if getattr(m, "rope_type", None) == "dynamic"]
+        # Phi's `generate` computes all keys again once its positions are rescaled.
+        self._rescaled_at = getattr(model.config, "original_max_position_embeddings", None)
+
+    def __call__(self, step: Step) -> Tensor:
+        self._own = {r: self._own.get(r) or PaddedModel(self.model) for r in step.sampled()}
+        before = self.model.config._attn_implementation
+        self.model.set_attn_implementation(self._attention or before)
+        try:
+            logits = [self._one(request) for request in self._own]
+        finally:
+            self.model.set_attn_implementation(before)
+        return torch.cat(logits) if logits else torch.empty(0)
+
+    def _one(self, request: Request) -> Tensor:
+        if len(request.tokens) - 1 == self._rescaled_at:
+            self._own[request] = PaddedModel(self.model)
+        logits = self._own[request](Step([request], [request.pending]))
+        origin = torch.zeros(1, 1, dtype=torch.long, device=logits.device)
+        for rope in self._dynamic:  # it would keep this request's scale for the next
+            rope(logits, origin)
+        return logits

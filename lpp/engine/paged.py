@@ -74,6 +74,7 @@ class PagedModel:
         kinds = set(getattr(config, "layer_types", None) or ())
         if not model.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
             raise NotImplementedError("it has layers that our attention cannot stand in for")
+        self.own_attention: str = model.config._attn_implementation
         model.set_attn_implementation("lpp")
         self.model = model
         self.device: torch.device = model.device

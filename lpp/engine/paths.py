@@ -13,8 +13,10 @@ from lpp.engine.fused import can_fuse, fuse
 from lpp.engine.graphs import GraphedModel
 from lpp.engine.kernels import fast_kernels
 from lpp.engine.kernels.plain import Kernels
-from lpp.engine.padded import PaddedModel, UncachedModel
+from lpp.engine.padded import PaddedModel, UncachedModel, UnpaddedModel
 from lpp.engine.paged import PagedModel
+from lpp.engine.positions import counts_its_own
+from lpp.errors import UserError
 from lpp.scheduling import BlockPool, Request, Step
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ PATHS: dict[str, Callable[[Any], Path]] = {
     "paged": lambda model: PagedModel(model, fast_kernels(model.device), _KV_TOKENS),
     "paged, plain kernels": lambda model: PagedModel(model, Kernels(), _KV_TOKENS),
     "padded": PaddedModel,
+    "unpadded": UnpaddedModel,
 }
 _FUSING = ("graphed", "fused")
 
@@ -57,6 +60,8 @@ class Reference:
         with torch.inference_mode():
             rows = (torch.tensor([text], device=model.device) for text in self._texts)
             self._logits = [model(row, use_cache=False).logits[0] for row in rows]
+        if any(logits.isnan().any() for logits in self._logits):
+            raise UserError(f"the model's logits are not numbers in {model.dtype}; try float32")
         quantized = getattr(model, "is_quantized", False)
         self._tolerance = _TOLERANCE[torch.bfloat16 if quantized else model.dtype]
 
@@ -69,6 +74,8 @@ class Reference:
 
 def paths_for(model: Any, device: torch.device) -> list[str]:
     """Those that are worth trying, the fastest first."""
+    if counts_its_own(model.config.get_text_config()):
+        return ["unpadded"]
     unfit = set() if can_fuse(model) else set(_FUSING)
     if device.type != "cuda":
         unfit.add("graphed")
@@ -80,9 +87,11 @@ def choose_path(load: Callable[[], Any]) -> tuple[str, Path]:
     model = load()
     attention, reference = model.config._attn_implementation, Reference(model)
     names = paths_for(model, model.device)
+    if names == ["unpadded"]:
+        log.warning("This model must answer one prompt at a time, so it will be slower")
     if model.device.type == "cuda" and (fault := triton_fault()):
         log.warning("The fast GPU kernels cannot run, so this will be far slower. %s", fault)
-        names = names[names.index("paged") + 1 :]
+        names = [name for name in names if name not in (*_FUSING, "paged")]
 
     for name in names:
         try:

@@ -4,7 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -12,13 +11,14 @@ from lpp.engine.budget import UNPAGED, plan
 from lpp.engine.device import current, pick_device
 from lpp.engine.job import Memory
 from lpp.engine.loading import load_model
-from lpp.engine.padded import PaddedModel
+from lpp.engine.padded import PaddedModel, UnpaddedModel
 from lpp.engine.paged import PagedModel
 from lpp.engine.paths import choose_path
+from lpp.engine.positions import context, shared_context
 from lpp.engine.sampler import sample
 from lpp.engine.spec import HELPER_KV_TOKENS, EngineSpec, ModelSpec
 from lpp.engine.states import decoder_layers
-from lpp.scheduling import Step
+from lpp.scheduling import Request, Step
 
 
 class Runner:
@@ -28,7 +28,9 @@ class Runner:
             self.path_name, self.path = choose_path(lambda: load_model(model, self.device))
         self.model = self.path.model
         self.vocab_size: int = self.model.get_input_embeddings().num_embeddings
-        self.context = _context(self.model.config.get_text_config())
+        config = self.model.config.get_text_config()
+        self.context, self.shared_context = context(config), shared_context(config)
+        self._alone = UnpaddedModel(self.model, getattr(self.path, "own_attention", None))
         eos = self.model.generation_config.eos_token_id
         self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}
 
@@ -59,13 +61,25 @@ class Runner:
 
     def forward(self, step: Step) -> list[int]:
         with self._computing():
-            return sample(self.path(step), step.sampled())
+            return sample(self._step(step), step.sampled())
 
     def logits(self, step: Step, tokens: list[int]) -> torch.Tensor:
         """Of `tokens` alone, for each of the step's sampled requests."""
         with self._computing():
-            logits = self.path(step)
+            logits = self._step(step)
             return logits[:, tokens].float().cpu() if len(logits) else logits
+
+    def _step(self, step: Step) -> torch.Tensor:
+        """Logits for the step's sampled requests."""
+        if not self.shared_context:
+            return self.path(step)
+        shared, alone, rows = Step(copies=step.copies), Step(), dict[Request, torch.Tensor]()
+        for request, count in zip(step.requests, step.counts, strict=True):
+            (alone if request.alone else shared).add(request, count)
+        for path, part in ((self.path, shared), (self._alone, alone)):
+            if part.requests:
+                rows |= zip(part.sampled(), path(part), strict=True)
+        return torch.stack([rows[r] for r in step.sampled()]) if rows else torch.empty(0)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -87,22 +101,14 @@ class Runner:
         self.memory = Memory(self._aside_tokens)
         if isinstance(self.path, PagedModel):
             self.path = PagedModel(self.model, self.path.cache.kernels, self._aside_tokens)
-        elif isinstance(self.path, PaddedModel):
-            self.path = PaddedModel(self.model)
+        elif isinstance(self.path, PaddedModel | UnpaddedModel):
+            self.path = type(self.path)(self.model)
         try:
             yield
         finally:
             self.path, self.memory = main
 
     def close(self) -> None:
-        del self.path, self.model
+        del self.path, self.model, self._alone
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _context(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this, it rescales the whole batch, and an answer would depend on its batch mates.
-        return rope["original_max_position_embeddings"]
-    return getattr(config, "max_position_embeddings", None)

@@ -1,24 +1,20 @@
-"""Prompts to token ids and back."""
+"""The one place where a prompt becomes token ids."""
 
 import re
 import zlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, cast
 
-from jinja2 import TemplateError
-
-from lpp.data.records import Messages, Prompt, text_of, token_ids
+from lpp.data.chats import as_chat, as_prompt, token_ids
+from lpp.data.records import Messages, Prompt, Raw, text_of
+from lpp.engine.chat_template import ChatTemplate, calls_as_text
 from lpp.engine.hub import fetching
 from lpp.engine.spec import ModelSpec
 from lpp.errors import UserError
 
 # A noncharacter that hides a control token's text from the template's own control tokens.
 _MARK = "\ufdd0"
-# Transformers would take these as its own options, not as the template's variables.
-_RESERVED = {
-    "add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages",
-    "return_assistant_tokens_mask", "tokenize",
-}  # fmt: skip
 
 
 class Tokenizer:
@@ -32,30 +28,47 @@ class Tokenizer:
             self.hf: Any = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=model.trust_remote_code
             )
+            added = self.hf.added_tokens_decoder
+            if self.hf.vocab_size <= len(added):  # transformers makes one up where there is none
+                raise ValueError("its tokenizer has no vocabulary")
         self.hf.chat_template = model.chat_template or self.hf.chat_template
+        self.template = ChatTemplate(self.hf) if self.hf.chat_template else None
         self.hf.model_max_length = 1 << 60  # the engine reports long prompts itself
         self.eos: set[int] = {self.hf.eos_token_id} - {None}
-        added = self.hf.added_tokens_decoder.items()
-        self._controls = {token.content: id for id, token in added if token.special}
+        self._controls = {token.content: id for id, token in added.items() if token.special}
+        self.control_text = {id: text for text, id in self._controls.items()}.get
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._risky = re.compile(f"{self._control.pattern}|{_MARK}")
         # Random weights may borrow a tokenizer with more tokens than they have.
         self._fold = (model.random_config or {}).get("vocab_size")
 
     def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
         """Token ids for `prompt`; none if it is empty."""
+        prompt = as_prompt(prompt)
         if (ids := token_ids(prompt)) is not None:
             return ids
-        chat = cast(
-            Messages, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        )
+        chat, hidden = as_chat(prompt), list[str]()
         if not text_of(chat).strip():
             return []
-        if self.hf.chat_template:
-            ids = self._encode_chat(chat, template_args or {})
-        else:
-            ids = self.hf.encode(text_of(chat), split_special_tokens=True)
-        return self._folded(ids)
+        if template_args and (isinstance(prompt, Raw) or not self.template):
+            raise UserError(f"there is no chat template to give {min(template_args)} to")
+        if isinstance(prompt, Raw):
+            parts = (self._hide(part, hidden, i % 2 == 1) for i, part in enumerate(prompt.parts))
+            return self._started(self._encode_hidden("".join(parts), hidden))
+        if not self.template:
+            return self._started(self.encode_text(text_of(calls_as_text(chat))))
+        if isinstance(prompt, str):
+            self.refuse_templated(prompt)
+        text = self.template.render(*self._hide([chat, dict(template_args or {})], hidden))
+        return self._encode_hidden(text, hidden)
+
+    def refuse_templated(self, text: str) -> None:
+        if self.template and self.template.is_applied(text):
+            raise UserError(
+                "this text already has the model's chat template; send it as it is with "
+                "LLM.complete or --raw, or as a chat's message to have it templated again"
+            )
 
     def encode_text(self, text: str) -> list[int]:
         """Bare text, with no template and no start token."""
@@ -63,30 +76,50 @@ class Tokenizer:
             self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
         )
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int], midway: bool = False) -> str:
+        """A response's text comes from `Detokenizer`. `midway` keeps a first token's space."""
+        if midway:
+            anchor, size = self._anchor
+            return self.decode([anchor, *tokens])[size:]
         return self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def has_control(self, text: str) -> bool:
+        return bool(self._control.search(text))
+
+    @cached_property
+    def _anchor(self) -> tuple[int, int]:
+        """A token that joins with none after it, and the length of its text."""
+        token = self.encode_text("a")[-1]
+        return token, len(self.decode([token]))
+
+    @cached_property
+    def _start(self) -> list[int]:
+        """What the tokenizer puts before plain text."""
+        ids = self.hf.encode("a")
+        return self._folded(ids[: ids.index(self.hf.encode("a", add_special_tokens=False)[0])])
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
 
     def _folded(self, ids: list[int]) -> list[int]:
         return [id % self._fold for id in ids] if self._fold else ids
 
-    def _encode_chat(self, chat: Messages, template_args: Mapping[str, Any]) -> list[int]:
-        check_template_args(template_args)
-        hidden: list[str] = []
+    def _hide(self, value: Any, hidden: list[str], controls: bool = True) -> Any:
+        """`value` with each control token's text, wherever it is, moved to `hidden`."""
 
         def hide(match: re.Match[str]) -> str:
             hidden.append(match[0])
             return f"{_MARK}{len(hidden) - 1}{_MARK}"
 
-        risky = f"{self._control.pattern}|{_MARK}"
-        chat = [{**m, "content": re.sub(risky, hide, m["content"])} for m in chat]
-        try:
-            text = self.hf.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, **template_args
-            )
-        except (TemplateError, TypeError) as error:
-            raise UserError(f"the model's chat template refuses this prompt: {error}") from error
+        if isinstance(value, str):
+            return re.sub(self._risky if controls else _MARK, hide, value)
+        if isinstance(value, dict):
+            return {self._hide(k, hidden): self._hide(v, hidden) for k, v in value.items()}
+        return [self._hide(item, hidden) for item in value] if isinstance(value, list) else value
+
+    def _encode_hidden(self, text: str, hidden: list[str]) -> list[int]:
         if not hidden:
-            return self.hf.encode(text, add_special_tokens=False)
+            return self._folded(self.hf.encode(text, add_special_tokens=False))
         ids: list[int] = []
         for i, piece in enumerate(self._control.split(text)):
             if i % 2:
@@ -95,12 +128,7 @@ class Tokenizer:
                 ids += self.encode_text(
                     re.sub(rf"{_MARK}(\d+){_MARK}", lambda m: hidden[int(m[1])], piece)
                 )
-        return ids
-
-
-def check_template_args(args: Mapping[str, Any]) -> None:
-    if reserved := _RESERVED.intersection(args):
-        raise UserError(f"{min(reserved)} cannot be a template argument")
+        return self._folded(ids)
 
 
 def approximate_tokens(prompt: Prompt) -> list[int]:
@@ -108,7 +136,7 @@ def approximate_tokens(prompt: Prompt) -> list[int]:
 
     Each word or sign is a token, inside a template of a typical size: 24 tokens before, 5 after.
     """
-    if (ids := token_ids(prompt)) is not None:
+    if (ids := token_ids(prompt := as_prompt(prompt))) is not None:
         return ids
     pieces = re.findall(r"[^\W\d]{1,10}|[^ ]", text_of(cast(str | Messages, prompt)))
     return [*range(24), *(zlib.crc32(piece.encode()) for piece in pieces), *range(5)]

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -40,6 +41,7 @@ class Predictors:
         self._engine, self._recipe, self._track = engine, recipe, track
         self._use_shipped = use_shipped
         self._sources: dict[str, Path] = {}
+        self._sound: set[Path] = set()
         self._loaded: dict[str, Predictor] = {}
 
     def ready(self, settings: Predictor) -> Predictor:
@@ -53,7 +55,7 @@ class Predictors:
             self._train(settings.as_trained(), source)
         if saved.read_settings(source) == replace(settings, saved=None):
             return source
-        variant = _cached(settings, folder_version(source))
+        variant = self._cached(settings, folder_version(source))
         with _lock(variant):
             if not variant.is_dir():
                 saved.copy_predictor(source, variant, settings)
@@ -100,7 +102,20 @@ class Predictors:
             return found
         reader = self.reader(settings)
         weights = revision(reader) if settings.learns and reader else None
-        return _cached(settings, engine.model, weights, recipe, source_version(settings))
+        return self._cached(settings, engine.model, weights, recipe, source_version(settings))
+
+    def _cached(self, settings: Predictor, *inputs: object) -> Path:
+        """Its place in the cache, which is cleared if what is there does not load."""
+        key = digest(saved.FORMAT, settings, *inputs)
+        folder = cache_dir() / "predictors" / f"{settings.name}-{key}"
+        if folder.is_dir() and folder not in self._sound:
+            try:
+                load_predictor(folder, self._engine)
+            except UserError as error:
+                log.warning("It will be made again, because %s", error)
+                shutil.rmtree(folder)
+        self._sound.add(folder)
+        return folder
 
     def _train(self, settings: Predictor, folder: Path) -> None:
         with _lock(folder):
@@ -114,10 +129,6 @@ class Predictors:
             with staged(folder) as draft:
                 track = partial(self._track, settings.name)
                 train_predictor(copy.copy(settings), self._engine, recipe, draft, track)
-
-
-def _cached(settings: Predictor, *inputs: object) -> Path:
-    return cache_dir() / "predictors" / f"{settings.name}-{digest(saved.FORMAT, settings, *inputs)}"
 
 
 def _lock(folder: Path) -> FileLock:

@@ -1,11 +1,15 @@
 """The cache of finished work: JSON values under keys of everything that determines them."""
 
 import json
+import logging
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
+from lpp.errors import UserError
 from lpp.settings import cache_dir
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -18,16 +22,30 @@ class Store:
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def get(self, keys: list[str]) -> dict[str, Any]:
-        """The values of those `keys` that are stored."""
-        with closing(self._connect()) as db:
-            sql = "SELECT key, value FROM items WHERE key IN (SELECT value FROM json_each(?))"
-            return {key: json.loads(value) for key, value in db.execute(sql, [json.dumps(keys)])}
+        """The values of those `keys` that are stored and can be read."""
+        sql = "SELECT key, value FROM items WHERE key IN (SELECT value FROM json_each(?))"
+        found = {}
+        for key, value in self._execute(sql, json.dumps(keys)):
+            with suppress(ValueError, TypeError):
+                found[key] = json.loads(value)
+        return found
 
     def put(self, key: str, value: Any) -> None:
-        with closing(self._connect()) as db, db:
-            db.execute("INSERT OR REPLACE INTO items VALUES (?, ?)", (key, json.dumps(value)))
+        self._execute("INSERT OR REPLACE INTO items VALUES (?, ?)", key, json.dumps(value))
 
-    def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self.path, timeout=3600)  # other runs may share the cache
-        db.execute("CREATE TABLE IF NOT EXISTS items (key TEXT PRIMARY KEY, value TEXT)")
-        return db
+    def _execute(self, sql: str, *values: str) -> list[Any]:
+        try:
+            return self._transaction(sql, values)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorname not in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+                raise UserError(f"cannot use the cache {self.path}: {error}") from error
+        aside = self.path.replace(self.path.with_suffix(".damaged"))
+        log.warning("The cache was damaged, and is being rebuilt; the old one is %s", aside)
+        return self._transaction(sql, values)
+
+    def _transaction(self, sql: str, values: tuple[str, ...]) -> list[Any]:
+        # The long wait is for other runs that share the cache.
+        with closing(sqlite3.connect(self.path, timeout=3600)) as db, db:
+            db.text_factory = lambda text: text.decode(errors="replace")
+            db.execute("CREATE TABLE IF NOT EXISTS items (key TEXT PRIMARY KEY, value TEXT)")
+            return db.execute(sql, values).fetchall()

@@ -10,10 +10,11 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from lpp.data.records import Prompt, Query, text_of
+from lpp.data.records import Prompt, Query
 from lpp.engine import ModelSpec, Work
 from lpp.engine.device import pick_device, pick_dtype
 from lpp.engine.hub import fetching
+from lpp.engine.loading import pretrained
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import as_text
 from lpp.perception.tuning import Example, Tuned, padded
@@ -62,7 +63,7 @@ class Bert(Tuned):
         torch.manual_seed(seed)
         with fetching(self.encoder):
             self._tokenizer = AutoTokenizer.from_pretrained(self.encoder)
-            model = _Regressor(AutoModel.from_pretrained(self.encoder))
+            model = _Regressor(pretrained(AutoModel, self.encoder, unused=("pooler.",)))
         model.to(pick_device(self.engine.spec.device))
 
         def loss(batch: Sequence[Example[float]]) -> Tensor:
@@ -70,7 +71,7 @@ class Bert(Tuned):
             predicted = model(rows)
             return F.l1_loss(predicted, predicted.new_tensor(shares))
 
-        rows = self._encode([text_of(query.prompt) for query in queries])
+        rows = self._encode([as_text(query.prompt, self.engine) for query in queries])
         examples = [(row, self.label(q) / self.limit) for row, q in zip(rows, queries, strict=True)]
         self.tune(model, examples, loss, seed, log)
         save_model(model, str(folder / _FILE))

@@ -1,5 +1,6 @@
 """The interface of a predictor."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,8 +12,11 @@ from typing import ClassVar, Literal, Self
 
 from lpp.data.records import Prompt, Query
 from lpp.engine import Engine, Job, ModelSpec, Work
+from lpp.errors import one_line
 from lpp.scheduling import Forecast, Request
 from lpp.settings import settings
+
+log = logging.getLogger(__name__)
 
 # Receives training metrics as they come.
 Log = Callable[[dict[str, float]], None]
@@ -89,6 +93,15 @@ class Predictor(ABC):
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         """One forecast for each prompt, even an empty or overlong one."""
 
+    def predict_each(self, prompts: Sequence[Prompt]) -> Sequence[Forecast | Exception]:
+        """Like `predict`, but a prompt that it fails on gets the error, and stops no other."""
+        try:
+            return self.predict(prompts) if prompts else []
+        except Exception as error:
+            if (half := len(prompts) // 2) == 0:
+                return [error]
+            return [*self.predict_each(prompts[:half]), *self.predict_each(prompts[half:])]
+
     def parameters(self) -> int | None:
         """In the network that its `work` goes through."""
         return self.engine.runner.parameters if self.reads_with_model and self.work.tokens else None
@@ -105,8 +118,11 @@ class Predictor(ABC):
         while chunk := list(islice(source, _CHUNK)):
             sound = [(prompt, request) for prompt, request in chunk if not request.error]
             began = time.perf_counter()
-            forecasts = self.predict([prompt for prompt, _ in sound]) if sound else []
+            forecasts = self.predict_each([prompt for prompt, _ in sound])
             self.predict_s += time.perf_counter() - began
             for (_, request), forecast in zip(sound, forecasts, strict=True):
+                if isinstance(forecast, Exception):
+                    log.warning("%s failed on a prompt: %s", self.name, one_line(forecast))
+                    forecast = Forecast.point(None, self.limit)
                 request.forecast = forecast
             yield from (request for _, request in chunk)

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import cast
 
-from lpp.data.records import Messages, Prompt, text_of, token_ids
+from lpp.data.chats import CONTINUED, as_chat, as_prompt, token_ids
+from lpp.data.records import Messages, Prompt, text_of
 from lpp.engine import Engine, Work, make_request, suited
+from lpp.engine.detokenizer import detokenized
 from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
 from lpp.scheduling import Continuous, SamplingParams
@@ -15,22 +17,21 @@ MAX_TOKENS = 512  # of a prompt that a predictor reads: its start and its end
 
 def as_text(prompt: Prompt, engine: Engine) -> str:
     """Only token ids make `engine` load its tokenizer."""
-    ids = token_ids(prompt)
+    ids = token_ids(prompt := as_prompt(prompt))
     return text_of(cast(str | Messages, prompt)) if ids is None else engine.tokenizer.decode(ids)
 
 
 def encode(prompt: Prompt, tokenizer: Tokenizer, request: str = "") -> list[int]:
     """The prompt with `request` added to its last message; never empty, and never too long."""
-    if (ids := token_ids(prompt)) is not None:
+    if (ids := token_ids(prompt := as_prompt(prompt))) is not None:
         prompt = tokenizer.decode(ids)
-    chat = cast(
-        Messages, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    )
-    chat = [*chat[:-1], {**chat[-1], "content": chat[-1]["content"] + request}]
+    *earlier, last = as_chat(prompt)
+    last.pop(CONTINUED, None)
+    chat = [*earlier, last | {"content": last["content"] + request}]
     try:
         tokens = tokenizer.encode(chat)
-    except UserError:  # roles that the reader's template refuses
-        tokens = tokenizer.encode(text_of(chat))
+    except UserError:  # a chat that the reader's template refuses
+        tokens = tokenizer.encode(as_chat(text_of(chat)))
     tokens = tokens or tokenizer.encode("?")
     half = MAX_TOKENS // 2
     return tokens if len(tokens) <= MAX_TOKENS else tokens[:half] + tokens[-half:]
@@ -42,7 +43,8 @@ def ask(
     """The model's reply to each prompt, and the work that it took."""
     job = engine.job(suited(Continuous(), engine.paged))
     done = job.run(make_request(i, tokens, params) for i, tokens in enumerate(prompts))
-    return [engine.tokenizer.decode(r.response) for r in sorted(done, key=lambda r: r.id)], job.work
+    replies = sorted(done, key=lambda request: request.id)
+    return [detokenized(engine.tokenizer, r.response) for r in replies], job.work
 
 
 def first_number(text: str) -> float | None:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from safetensors import SafetensorError
 
 from lpp.atomic import staged
+from lpp.damage import damaged
 from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec
-from lpp.errors import UserError, describe
+from lpp.errors import UserError, describe, one_line
 from lpp.garbage import seldom_collected
 from lpp.perception.predictor import Log, Predictor
 from lpp.settings import Count, digest, settings
@@ -104,6 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
         return TypeAdapter(Manifest).validate_python(data)
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
+        cause = damaged(folder, MANIFEST) or cause
         raise UserError(
             f"{folder} is not a predictor saved by train_predictor.py: {cause}"
         ) from error
@@ -148,8 +149,11 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     predictor.train_s = manifest.train_s
     try:
         predictor.load(folder)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"the predictor in {folder} is incomplete: {error}") from error
+    except UserError:
+        raise
+    except Exception as error:  # each format's parser fails in its own way
+        cause = damaged(folder) or one_line(error)
+        raise UserError(f"the predictor in {folder} is incomplete: {cause}") from error
     return predictor
 
 

@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVR
 
-from lpp.data.records import Prompt, Query, text_of
+from lpp.data.records import Prompt, Query
 from lpp.engine import Work
 from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import as_text
@@ -36,7 +36,7 @@ class Tfidf(Predictor):
     c: Positive = 0.5  # the inverse of the regularisation
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
-        counts = _WORDS.transform([text_of(query.prompt) for query in queries])
+        counts = _WORDS.transform([as_text(query.prompt, self.engine) for query in queries])
         documents = np.bincount(counts.indices, minlength=_FEATURES)
         idf = (np.log((1 + len(queries)) / (1 + documents)) + 1) * (documents > 0)
         labels = np.sqrt([self.label(query) / self.limit for query in queries])

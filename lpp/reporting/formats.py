@@ -50,7 +50,7 @@ def comma_separated(table: Table) -> str:
     keys = dict.fromkeys([*(c.key for c in table.columns if c.key in present), *present])
     text = io.StringIO()
     lines: list[list[Any]] = [list(keys), *([row.get(key) for key in keys] for row in rows)]
-    csv.writer(text).writerows([map(_no_formula, line) for line in lines])
+    csv.writer(text).writerows([map(no_formula, line) for line in lines])
     return text.getvalue()
 
 
@@ -64,10 +64,10 @@ def _flat(row: Row) -> Row:
     return flat
 
 
-def _no_formula(value: Any) -> Any:
+def no_formula(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
+    return f"'{value}" if risky and not re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", value) else value
 
 
 def latex(table: Table) -> str:

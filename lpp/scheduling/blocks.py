@@ -85,7 +85,7 @@ class BlockPool:
             if missing > self.free:
                 return False
             request.blocks += [self._take() for _ in range(missing)]
-        if request.computed < request.prompt_len:
+        if request.computed < request.prompt_len and not request.alone:
             self._publish(request, end)
         return True
 
@@ -105,6 +105,7 @@ class BlockPool:
     def _match(self, request: Request) -> tuple[list[int], int, int]:
         """The whole blocks that match, then a block that matches in part and by how much."""
         reusable = request.prompt_len - (0 if request.generated else request.observed)
+        reusable = 0 if request.alone else reusable
         shared: list[int] = []
         branch, size, tokens = (
             self._root,
@@ -164,8 +165,8 @@ class BlockPool:
                 self._empty.append(block)
 
 
-def common(a: Sequence[int], b: Sequence[int]) -> int:
-    """The length of the prefix that two lists, or two tuples, share."""
+def common(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the prefix that two sequences of one type share."""
     low, high = 0, min(len(a), len(b))
     if a[:high] == b[:high]:
         return high

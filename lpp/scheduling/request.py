@@ -43,6 +43,7 @@ class Request:
     seed: int = 0  # with a position, it fixes the random draw there
     forecast: Forecast | None = None
     observed: int = 1  # final prompt tokens whose outputs are read, and so never taken from a cache
+    alone: bool = False  # its keys are not in its blocks, so no prefix is shared with it
 
     prompt_len: int = field(init=False)
     computed: int = 0  # leading tokens whose keys and values are in the cache
@@ -51,6 +52,7 @@ class Request:
     length: int = 0  # of the finished response; a static batch generates past it
     recomputed: bool = False
     split: bool = False  # its static batch did not fit, and ran in parts
+    short_of_memory: bool = False  # its limit or its error would be another with more
     error: str | None = None
 
     def __post_init__(self) -> None:

@@ -6,25 +6,21 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lpp.engine.batch import Batch
+from lpp.engine.kernels import cpu_matmul
+from lpp.engine.kernels.compiling import kernel
+from lpp.engine.kernels.cpu_attention import attend
 from lpp.engine.kernels.plain import Kernels, LayerCache
 from lpp.engine.kernels.simd import LANES, aligned_empty, exp, load, splat, store, total
-from lpp.settings import cache_dir
-
-# Numba reads this as each function is declared, and would otherwise write into the package.
-numba.config.CACHE_DIR = numba.config.CACHE_DIR or str(cache_dir() / "kernels")
-
-from lpp.engine.kernels import cpu_matmul  # noqa: E402
-from lpp.engine.kernels.cpu_attention import attend  # noqa: E402
 
 Array = NDArray[Any]
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel(parallel=True)
 def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
     size = len(weight)
     for row in prange(x.size // size):
@@ -36,7 +32,7 @@ def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
             store(out, at + i, load(x, at + i) * scale * load(weight, i))
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel(parallel=True)
 def _swiglu(gate_up: Array, out: Array) -> None:
     rows, size = out.shape
     for row in prange(rows):
@@ -46,7 +42,7 @@ def _swiglu(gate_up: Array, out: Array) -> None:
             store(out, at + i * LANES, gate * up / (1.0 + exp(0.0 - gate)))
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel(parallel=True)
 def _rotate(qkv: Array, heads: int, cos: Array, sin: Array) -> None:
     tokens, width, size = qkv.shape
     for row in prange(tokens):

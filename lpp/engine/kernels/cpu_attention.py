@@ -10,6 +10,7 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
+from lpp.engine.kernels.compiling import kernel
 from lpp.engine.kernels.simd import (
     LANES,
     exp,
@@ -128,7 +129,7 @@ def _locate(
         pages[page] = (tables[tiles[tile, 2] + page] * kv_heads + head) * size * LANES
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def _attend_share(
     qkv: Array, keys: Array, values: Array, positions: Array, tables: Array, tiles: Array,
     scale: float, window: int, out: Array, share: int, shares: int,
@@ -177,7 +178,7 @@ def _attend_share(
                     store(out, at + i, load(mixed, row * size + i) / sums[row])
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel(parallel=True)
 def attend(
     qkv: Array, keys: Array, values: Array, positions: Array, slots: Array, tables: Array,
     tiles: Array, copies: Array, scale: float, window: int, out: Array, threads: int,

@@ -9,11 +9,12 @@ whatever the number of rows, so a result does not depend on its batch.
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from numba import njit, prange, types
+from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from lpp.engine.kernels import simd
+from lpp.engine.kernels.compiling import kernel
 from lpp.engine.kernels.simd import LANES
 
 PANEL = 2 * LANES  # output columns
@@ -99,7 +100,7 @@ def _tile(typing, rows, x, x_at, weights, panel_at, depth, ahead, stride, out, o
     return types.void(n, x, n, weights, n, n, n, n, out, n, n), emit
 
 
-@njit(cache=True, nogil=True, parallel=True)
+@kernel(parallel=True)
 def matmul(x, weights, out):
     """`out = x @ weight.T`, for the `pack` of that weight."""
     panels, depth, _ = weights.shape
