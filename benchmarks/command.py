@@ -1,5 +1,6 @@
 """The figures in docs/generate.md: python benchmarks/command.py start|scale|speed"""
 
+import csv
 import json
 import os
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -28,13 +29,16 @@ def scale(folder: Path) -> None:
     # Not in this process, whose size a child's peak memory would start from.
     save = f"import tiny; tiny.save({str(folder / 'tiny')!r})"
     subprocess.run([sys.executable, "-c", save], cwd=ROOT / "tests", check=True)
-    for rows in 1, 1, 10_000, 100_000:  # the first run compiles; the second is the cost of loading
-        _write_prompts(folder / f"{rows}.jsonl", rows)
-        (folder / "out.jsonl").unlink(missing_ok=True)
-        options = "--model tiny --dtype float32 --max-new-tokens 8"
-        seconds, kilobytes = _command(folder, f"generate {rows}.jsonl -o out.jsonl {options}")
-        assert (folder / "out.jsonl").read_bytes().count(b"\n") == rows
-        print(f"{rows} rows: {seconds:.1f} s, {kilobytes / 1024:.0f} MiB at most")
+    options = "--model tiny --dtype float32 --max-new-tokens 8"
+    # The first run compiles; the second is the cost of loading.
+    for kind, rows in [("jsonl", 1), *product(("jsonl", "csv"), (1, 5_000, 50_000))]:
+        _write_prompts(folder / f"in.{kind}", rows)
+        for file in folder.glob("out.*"):
+            file.unlink()
+        seconds, kilobytes = _command(folder, f"generate in.{kind} -o out.{kind} {options}")
+        with (folder / f"out.{kind}").open(newline="\n" if kind == "jsonl" else "") as file:
+            assert sum(1 for _ in (file if kind == "jsonl" else csv.DictReader(file))) == rows
+        print(f"{kind}, {rows} rows: {seconds:.1f} s, {kilobytes / 1024:.0f} MiB at most")
 
 
 def speed(folder: Path, rows: int = 256, limit: int = 64) -> None:
@@ -74,8 +78,12 @@ def _write_prompts(path: Path, count: int) -> list[str]:
     bundled = (ROOT / "lpp/data/bundled/prompts.jsonl").read_bytes().splitlines()
     texts = islice(cycle(json.loads(line)["prompt"] for line in bundled), count)
     prompts = [f"{i}. {text[:500]}" for i, text in enumerate(texts)]
-    with path.open("w") as file:
-        file.writelines(json.dumps({"id": i, "prompt": p}) + "\n" for i, p in enumerate(prompts))
+    with path.open("w", newline="") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows([("id", "prompt"), *enumerate(prompts)])
+        else:
+            rows = ({"id": i, "prompt": prompt} for i, prompt in enumerate(prompts))
+            file.writelines(f"{json.dumps(row)}\n" for row in rows)
     return prompts
 
 
