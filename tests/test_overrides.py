@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+import weakref
 
 import pytest
 from scripts import command, rows_in
@@ -10,6 +11,7 @@ from scripts import command, rows_in
 from lpp import LLM
 from lpp.cluster import MistralA6000
 from lpp.engine import Engine
+from lpp.engine.loading import load_model
 from lpp.errors import UserError
 from lpp.experiments.lengths import Sampler
 from lpp.perception import load_predictor
@@ -144,6 +146,12 @@ def test_a_users_prompts_are_routed_as_they_are(log, tmp_path, no_model):
             "scale.epochs, data.column",
         ),
         ("train_predictor", "+exp=ablation", "exp"),
+        (
+            "bench_schedule",
+            "+exp=ablation predictor=oracle experiment.probe.members=2",
+            "experiment.probe.members",
+        ),
+        ("eval_perception", "predictor=tfidf predictor.reader=some/model", "predictor.reader"),
         ("eval_perception", "predictor=oracle data.train_limit=5", "data.train_limit"),
     ],
 )
@@ -162,6 +170,7 @@ def test_a_sweep_refuses_only_what_none_of_its_runs_reads(tmp_path, no_model, mo
     )
     error = command("bench_schedule", tmp_path, "-m", "policy=continuous,vanilla", *SIMULATED[:3])
     assert "would use predictor;" in error
+    assert rows_in(tmp_path / "1").keys() == {"vanilla", "paper"}  # before any run
 
 
 def test_the_cost_of_a_step_is_not_hidden_by_its_floor():
@@ -229,6 +238,7 @@ def test_a_saved_predictor_scores_and_schedules_on_other_data(log, tmp_path, no_
     ]
     rows = command("bench_schedule", tmp_path / "c", *options, saved, data)
     assert rows["paper"]["error"] == scored["error"] > 10 * rows["tfidf"]["error"]
+    assert rows["lpp_tfidf_main"]["error"] == scored["error"] != rows["lpp_tfidf"]["error"]
     assert "mean_target" not in rows  # that would be another training
     assert "other settings" in command("eval_perception", tmp_path / "d", saved, "predictor.c=9")
     assert "not a predictor" in command("eval_perception", tmp_path / "d", f"predictor={tmp_path}")
@@ -267,3 +277,16 @@ def test_a_predictors_own_model_loads_before_the_kv_cache(small, tiny_llama, tmp
         f"predictor.reader={tmp_path / 'reader'}",
     )
     assert loaded[-2:] == [str(tmp_path / "reader"), tiny_llama]
+
+
+def test_each_run_of_a_sweep_frees_its_model(small, tmp_path, monkeypatch):
+    def load(*args):
+        assert not any(model() for model in models)
+        models.append(weakref.ref(loaded := load_model(*args)))
+        return loaded
+
+    models = []
+    monkeypatch.setattr("lpp.engine.runner.load_model", load)
+    monkeypatch.setattr("lpp.experiments.main.write_report", lambda *_: None)
+    command("bench_schedule", tmp_path, "-m", "seed=0,1", "policy=continuous", *small[:-1])
+    assert len(models) == 2

@@ -71,6 +71,14 @@ class Cases:
             if not (self._no_reading and p.reads_with_model)
         }
 
+    def with_own(self, others: Mapping[str, Predictor]) -> dict[str, Predictor]:
+        """`others`, the main predictor and the probe, each once and under a name of its own."""
+        named = dict(others)
+        for predictor, role in ((self.predictor, "main"), (self.probe, "for_lpp")):
+            if named.setdefault(predictor.name, predictor) != predictor:
+                named[f"{predictor.name}_{role}"] = predictor
+        return named
+
     def policies(self) -> list[Case]:
         policy = self._config.policy
         cases = [
@@ -128,8 +136,7 @@ class Cases:
 
     def after_continuous(self, others: Mapping[str, Predictor], prompts: int) -> list[Case]:
         """If all the prompts fitted in one batch, there would be no order to choose."""
-        own = {self.predictor.name: self.predictor, self.probe.name: self.probe}
-        sources = {"none": None, **others, **own, "oracle": Oracle()}
+        sources = {"none": None, **self.with_own(others), "oracle": Oracle()}
         cases = [Case(f"lpp_{name}", self.lpp, source) for name, source in sources.items()]
         rows = max(1, prompts // _BATCHES)
         return [replace(c, max_rows=rows) for c in (Case("arrival_order", Continuous()), *cases)]

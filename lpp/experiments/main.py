@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -45,20 +44,20 @@ _DEFAULTS: dict[str, type[Experiment]] = {
 @whole_process()
 def main(script: str, argv: list[str]) -> None:
     outs: list[Path] = []  # a sweep has several
-    unread: list[list[str]] = []
 
     def task(composed: DictConfig) -> None:
         job = HydraConfig.get()
-
-        def check_overrides(plan: Plan) -> None:
-            unread.append(overrides.unused(job.overrides.task, composed, plan.reads))
-            if job.mode != RunMode.MULTIRUN:
-                _refuse(unread[-1])
-            elif unread[-1]:  # another run of the sweep may
-                log.info("This run of the sweep does not use %s", ", ".join(unread[-1]))
-
-        outs.append(Path(job.runtime.output_dir))
-        execute(script, composed, outs[-1], check_overrides)
+        out = Path(job.runtime.output_dir)
+        if job.mode == RunMode.MULTIRUN and not outs:
+            _check_sweep(script, out)
+        experiment, plan = _planned(script, composed, out)
+        unused = overrides.unused(job.overrides.task, composed, plan.reads)
+        if job.mode != RunMode.MULTIRUN:
+            _refuse(unused)
+        elif unused:
+            log.info("This run of the sweep does not use %s", ", ".join(unused))
+        outs.append(out)
+        _carry_out(experiment, plan)
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("lpp").setLevel(logging.INFO)
@@ -69,35 +68,43 @@ def main(script: str, argv: list[str]) -> None:
         hydra.main(CONF, "config", version_base="1.3")(task)()
         if len(outs) > 1:
             _gather(outs)
-        if unread:
-            _refuse([key for key in unread[0] if all(key in keys for keys in unread)])
     except (UserError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {_one_line(error)}")
     except KeyboardInterrupt:
         sys.exit("interrupted; the same command goes on from what was finished")
 
 
-def execute(
-    script: str, composed: DictConfig, out: Path, vet: Callable[[Plan], None] = lambda _: None
-) -> list[Row]:
-    """Run `script` on a composed config, and return the rows of its `results.json`.
+def execute(script: str, composed: DictConfig, out: Path) -> list[Row]:
+    """Run `script` on a composed config, and return the rows of its `results.json`."""
+    return _carry_out(*_planned(script, composed, out))
 
-    `vet` is shown the plan before any of it is done.
-    """
+
+def _planned(script: str, composed: DictConfig, out: Path) -> tuple[Experiment, Plan]:
     raw = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     default = _DEFAULTS[script]
     target = {"_target_": f"{default.__module__}.{default.__name__}"}
     config = check(raw | {"out": out, "experiment": target | (raw.get("experiment") or {})})
-    experiment, run = config.experiment, Run(config, raw, script)
-    plan = Plan(run)
+    experiment, plan = config.experiment, Plan(Run(config, raw, script))
     if not experiment or (script != "bench_schedule" and not isinstance(experiment, default)):
         experiment, plan.reads["experiment"] = default(), False
     experiment.plan(plan)
-    vet(plan)
-    with run:
+    return experiment, plan
+
+
+def _carry_out(experiment: Experiment, plan: Plan) -> list[Row]:
+    with plan.run as run:
         preflight.start(plan)
         experiment.run(run)
     return run.results.rows
+
+
+def _check_sweep(script: str, out: Path) -> None:
+    """Plan all its runs before the first, and refuse what none of them would use."""
+    unused = []
+    for given in overrides.swept():
+        composed = hydra.compose("config", given)
+        unused.append(overrides.unused(given, composed, _planned(script, composed, out)[1].reads))
+    _refuse([key for key in unused[0] if all(key in keys for keys in unused)])
 
 
 def _refuse(keys: list[str]) -> None:

@@ -4,7 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
@@ -50,6 +53,13 @@ def _predictor(choice: str) -> str:
     name = f"saved_{digest(folder)}"
     ConfigStore.instance().store(name, node | {"_target_": read_manifest(folder).kind}, "predictor")
     return name
+
+
+def swept() -> list[list[str]]:
+    """The overrides of each run of the sweep that Hydra is now in."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    given = parser.parse_overrides(get_args_parser().parse_args().overrides)
+    return BasicSweeper.split_arguments([o for o in given if not o.is_hydra_override()], None)[0]
 
 
 def unused(overrides: Sequence[str], config: DictConfig, reads: Mapping[str, bool]) -> list[str]:

@@ -73,10 +73,7 @@ class _Parts:
         ]
         self.after = cases.after_continuous(experiment.baselines, prompts)
         self.groups = cases.groups(experiment.group_sizes, prompts)
-        own = {cases.predictor.name: cases.predictor}
-        if own.setdefault(cases.probe.name, cases.probe) != cases.probe:
-            own[f"{cases.probe.name}_for_lpp"] = cases.probe
-        self.scored = experiment.baselines | methods | own
+        self.scored = cases.with_own(experiment.baselines | methods)
 
     def _bench(self, backend: BackendName | None) -> Bench:
         return Bench(self.run, backend, self.cases.vanilla.policy, self.experiment.repeats)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from lpp.data.records import Query
 from lpp.engine import ModelSpec
@@ -26,6 +27,9 @@ class Plan:
         # By backend and number of prompts, a digest of each row and repeat that is scheduled.
         self.rows: dict[tuple[BackendName, int], set[str]] = defaultdict(set)
         self.other: list[str] = []  # the rest of its work, in words
+        self._configured = {"predictor": self.config.predictor}
+        self._configured |= _predictors(vars(self.config.experiment), "experiment")
+        self.read(*self._configured, only_if=False)
 
     def read(self, *keys: str, only_if: object = True) -> None:
         """Without `only_if`, the keys are not read, though the group around them may be."""
@@ -63,8 +67,10 @@ class Plan:
 
     def predict(self, predictor: Predictor) -> None:
         """Stage 2, unless it is done, and the predictor's passes."""
-        if replace(predictor, reader=None) == replace(self.config.predictor, reader=None):
-            self.read("predictor")
+        for key, configured in self._configured.items():
+            if replace(predictor, reader=None) == replace(configured, reader=None):
+                self.read(key)
+                self.read(f"{key}.reader", only_if=predictor.reads_with_model)
         if (key := digest(predictor)) in self.predictors:
             return
         self.predictors[key] = predictor
@@ -78,5 +84,14 @@ class Plan:
         self.read("engine.device", only_if=self.run.predictors.has_own_weights(predictor))
 
     def _read_model(self) -> None:
-        self.read("model", "model.name", "engine", "engine.device")
+        self.read("model", "model.name", "scale.name", "engine", "engine.device")
         self.read("engine.cost", only_if=False)
+
+
+def _predictors(node: Any, key: str) -> dict[str, Predictor]:
+    """Those among a config's settings, by their keys."""
+    if not isinstance(node, dict):
+        return {key: node} if isinstance(node, Predictor) else {}
+    return {
+        k: p for name, item in node.items() for k, p in _predictors(item, f"{key}.{name}").items()
+    }

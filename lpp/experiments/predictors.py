@@ -50,6 +50,10 @@ class Predictors:
             self._loaded[key] = load_predictor(self.folder(settings), self._engine)
         return self._loaded[key]
 
+    def unload(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].engine.unload()
+
     def folder(self, settings: Predictor) -> Path:
         if not (source := self._source(settings)).is_dir():
             self._train(settings.as_trained(), source)

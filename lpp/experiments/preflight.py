@@ -1,6 +1,7 @@
 """A run's start: check what its plan needs, say what it will do and for how long, and prepare."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -18,9 +19,10 @@ from lpp.settings import digest
 log = logging.getLogger(__name__)
 
 _CPU_PARAMETERS = 3e9  # a larger model would take days on a CPU
+_TIMED = "the timed rows, if none is cached or faster than vanilla"
 # For the estimate of time, as measured with SmolLM2-135M on a CPU.
 _SAMPLING_PASSES = 2.5  # a sampled token costs this many prefilled ones
-_TRAINING_PASSES = 4.0  # and so does a token in training
+_TRAINING_PASSES = 4  # and so does a token in training
 _STEP_GROWTH = 1.3  # a batch's mean step over its first, as the contexts grow
 
 
@@ -35,11 +37,7 @@ def start(plan: Plan) -> None:
 
     untrained = _untrained(plan)
     log.info("This run will\n  %s", "\n  ".join(_steps(plan, unsampled, untrained)))
-    tuned = [p for p in untrained if isinstance(p, LoraTuned)]
-    tuned = [p for p in tuned if run.predictors.reader(p) is plan.config.model]
-    timed = any(backend != "simulate" for backend, _ in plan.rows)
-    if timed or tuned or (unsampled and plan.config.replicas == 1):
-        _estimate(plan, unsampled, tuned)
+    _estimate(plan, unsampled, untrained)
 
     for sampler, queries in stage_one:
         if unsampled and queries:
@@ -93,28 +91,44 @@ def _steps(plan: Plan, unsampled: int, untrained: list[Predictor]) -> Iterator[s
     yield from plan.other
 
 
-def _estimate(plan: Plan, unsampled: int, tuned: list[LoraTuned]) -> None:
+def _estimate(plan: Plan, unsampled: int, untrained: list[Predictor]) -> None:
     """Loading now also shows a slow path or a lack of memory before hours go into training."""
-    run = plan.run
-    speed, runner = timing.speed(run.engine), run.engine.runner
+    run, seconds = plan.run, dict[str, float]()
+    passes: Counter[str] = Counter()  # over the training prompts, by model
+    for predictor in untrained:
+        if reader := run.predictors.reader(predictor):
+            epochs = predictor.epochs if isinstance(predictor, LoraTuned) else 0
+            passes[reader.name] += epochs * _TRAINING_PASSES or 1
+    answers = sum(n * len(rows) for (on, n), rows in plan.rows.items() if on != "simulate")
+    responses = unsampled * len(TEMPERATURES) / plan.config.replicas
+
+    token_s, own = {}, plan.config.model.name
+    for name in passes.keys() - {own}:
+        helper = Engine(plan.models[name], plan.config.engine.for_helper())
+        token_s[name] = timing.speed(helper).token_s
+        helper.unload()
+    if answers or responses or own in passes:
+        token_s[own], step_s = _speed(run.engine)
+        seconds["sampling"] = responses * run.max_tokens / 2 * _SAMPLING_PASSES * token_s[own]
+        steps = answers / timing.ROWS * run.max_tokens
+        seconds[_TIMED] = steps * _STEP_GROWTH * step_s
+    if passes:
+        sizes = [min(MAX_TOKENS, len(approximate_tokens(q.prompt))) for q in run.data.train[:1000]]
+        each = sum(count * token_s[name] for name, count in passes.items())
+        seconds["training"] = fmean(sizes) * len(run.data.train) * each
+    stages = (stage for stage in ("sampling", "training", _TIMED) if seconds.get(stage))
+    if parts := [f"{_duration(seconds[stage])} for {stage}" for stage in stages]:
+        log.info("Expect about %s", "; ".join(parts))
+
+
+def _speed(engine: Engine) -> timing.Speed:
+    speed, runner = timing.speed(engine), engine.runner
     log.info(
         "It runs on %s in %s, on the %s path, with KV for %s tokens; %d rows take %.1f ms a step",
-        hardware(plan.config.engine.device), runner.dtype_name, runner.path_name,
+        hardware(engine.spec.device), runner.dtype_name, runner.path_name,
         f"{runner.memory.tokens:,}", timing.ROWS, 1e3 * speed.step_s,
     )  # fmt: skip
-    responses = unsampled * len(TEMPERATURES) / plan.config.replicas
-    seconds = {"sampling": responses * run.max_tokens / 2 * _SAMPLING_PASSES * speed.token_s}
-    if tuned:
-        sizes = [min(MAX_TOKENS, len(approximate_tokens(q.prompt))) for q in run.data.train[:1000]]
-        tokens = fmean(sizes) * len(run.data.train) * sum(predictor.epochs for predictor in tuned)
-        seconds["training"] = tokens * _TRAINING_PASSES * speed.token_s
-    answers = sum(n * len(rows) for (on, n), rows in plan.rows.items() if on != "simulate")
-    steps = answers / timing.ROWS * run.max_tokens
-    seconds["the timed rows, if none is cached or faster than vanilla"] = (
-        steps * _STEP_GROWTH * speed.step_s
-    )
-    parts = (f"{_duration(time)} for {what}" for what, time in seconds.items() if time)
-    log.info("Expect about %s", "; ".join(parts))
+    return speed
 
 
 def _duration(seconds: float) -> str:

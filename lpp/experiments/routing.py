@@ -89,9 +89,6 @@ class Routing(Experiment):
         plan.read("experiment.workload" if trace else "experiment.trace", only_if=False)
         plan.read("experiment.loads", only_if=not (self.rates or workload.rates))
         workload.plan(plan, [p for name in self.routers if (p := self.predictor(name, plan.run))])
-        for name in self.predictors:
-            used = name in self.routers and self.predictors[name] in plan.predictors.values()
-            plan.read(f"experiment.predictors.{name}", only_if=used)
         plan.other.append(f"simulate {', '.join(self.routers)} on {self.replicas} replicas")
 
     def predictor(self, router: str, run: Run) -> Predictor | None:

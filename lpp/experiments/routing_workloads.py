@@ -70,6 +70,10 @@ class Textless(Workload):
     errors: FilePath | None = None
     reader_share: Share = 0.0031
 
+    def plan(self, plan: Plan, predictors: Sequence[Predictor]) -> None:
+        own = "experiment.trace" if isinstance(self, Trace) else "experiment.workload"
+        plan.read(f"{own}.errors", f"{own}.reader_share", only_if=predictors)
+
     def start(self, run: Run) -> None:
         self._table = ErrorTable.read(self.errors or SHIPPED)
 
@@ -164,6 +168,7 @@ class Prompts(Workload):
     def plan(self, plan: Plan, predictors: Sequence[Predictor]) -> None:
         plan.label(plan.run.data.scheduled)
         plan.read("experiment.workload.prefixes", only_if=self._prefix_size(plan.run))
+        plan.read("experiment.workload.reader_shares", only_if=predictors)
         for predictor in predictors:
             plan.predict(predictor)
 

@@ -62,6 +62,9 @@ class Run:
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
+        # The next run of a sweep needs the device's memory.
+        self.predictors.unload()
+        self.engine.unload()
         self.tracker.finish(failed=error_type is not None)
         if self.results.tables and not error_type:
             write_report(self.results, self.out)

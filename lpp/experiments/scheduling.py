@@ -92,11 +92,13 @@ class Bench:
         """What `rows` needs for `cases`; with none, only what the prompts do."""
         config = plan.config
         plan.label([] if self.backend == "live" else self.prompts)
-        plan.read("seed", "temperature")
+        one_length = all(len(query.lengths) == 1 for query in self.prompts)
+        plan.read("seed")
+        plan.read("temperature", only_if=self.backend != "simulate" or not one_length)
         plan.read("scale.simulate_sweeps", only_if=not config.backend)
         plan.read("backend", only_if=self.backend == config.backend)
         plan.read("scale.live_limit", only_if=self.backend != "simulate" and not config.data.limit)
-        if self.backend != "live" and not all(len(query.lengths) == 1 for query in self.prompts):
+        if self.backend != "live" and not one_length:
             self._recorded_at()
         if self.backend == "simulate":
             plan.read(

@@ -85,8 +85,9 @@ def find_predictor(parent: Path, wanted: Predictor, engine: Engine, recipe: Reci
     """The folder in `parent` that training would reproduce, on whichever device."""
     for folder in sorted(path.parent for path in parent.glob(f"*/{MANIFEST}")):
         saved = read_manifest(folder)
+        model = replace(_portable(engine.model), dtype=saved.model.dtype)
         if (
-            (saved.kind, saved.model) == (_kind(wanted), _portable(engine.model))
+            (saved.kind, saved.model) == (_kind(wanted), model)
             and type(wanted)(**saved.settings) == wanted
             and saved.recipe == digest(recipe)
         ):
@@ -171,4 +172,4 @@ def _kind(predictor: Predictor) -> str:
 
 def _portable(model: ModelSpec) -> ModelSpec:
     name = str(Path(model.name).resolve()) if model.is_folder else model.name
-    return replace(model, name=name, dtype="auto", trust_remote_code=False)
+    return replace(model, name=name, trust_remote_code=False)

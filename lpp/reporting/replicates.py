@@ -23,7 +23,12 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def averaged(tables: Sequence[Table]) -> Table | None:
-    """One table for those of several seeds, unless they do not have the same rows."""
+    """One table for those of several seeds, unless they do not have the same rows.
+
+    Rows that are themselves means over seeds stay apart, because their seeds may overlap.
+    """
+    if any(row.get("seeds", 1) > 1 for table in tables for row in table.rows):
+        return None
     if len({tuple(map(_identity, table.rows)) for table in tables}) > 1:
         return None
     first = tables[0]
