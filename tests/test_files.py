@@ -12,6 +12,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -189,6 +190,14 @@ SYSTEM, REPLY = {"role": "system", "content": "In French."}, {"role": "assistant
         ({"prompt": "Hi", "messages": [USER, REPLY, USER]}, "Hi"),
         ({"prompt": '[{"a": 1}] is what?'}, '[{"a": 1}] is what?'),
         ({"prompt": 0}, "0"),
+        ({"instruction": "Is 17 prime?", "context": "7"}, "Is 17 prime?\n7"),
+        (
+            {"instruction": "Answer.", "context": {"a": 1}, "question": "Why?"},
+            'Answer.\n{"a": 1}\nWhy?',
+        ),
+        ({"prompt": "Hi", "context": [1, 2], "history": "Old", "messages": "[{'role': 1}]"}, "Hi"),
+        ({"conversations": [USER, {"from": "function_call", "value": "{}"}]}, [USER]),
+        ({"messages": [USER | {"tool_calls": "[]"}]}, [USER]),
         (
             {"messages": [USER, REPLY], "continue_final_message": "TRUE"},
             [USER, REPLY | {"prefix": True}],
@@ -209,7 +218,10 @@ def test_a_named_column_is_read_alone_and_may_hold_chats(read):
     ("name", "content", "prompts"),
     [
         ("a.txt", "id\tprompt\n1\tSay hi\n", ["Say hi"]),
-        ("a.txt", "id,prompt\n1,Say hi\n", ["Say hi"]),
+        ("a.txt", "Our prompts\nid, prompt, Right answer\n1, Say hi, x\n", ["Say hi"]),
+        ("a.csv", "My prompts\nprompt\nSay hi\n", ["Say hi"]),
+        ("a.csv", "Exported by Bob, 3 May\nid,prompt\n1,Say hi\n", ["Say hi"]),
+        ("a.tsv", 'id\tprompt\n1\t"Sum:\napples\t3"\n', ["Sum:\napples\t3"]),
         ("a.txt", '{"prompt": "Say hi"}\n', ["Say hi"]),
         ("a.txt", "Cue, prompt\nFix\tthis\n", ["Cue, prompt", "Fix\tthis"]),
         ("a.tsv", 'id\tprompt\n1\t"To be" - who?\n2\t"Hi"\n', ['"To be" - who?', '"Hi"']),
@@ -291,6 +303,19 @@ def test_a_workbook(tmp_path):
     assert [row.prompt for row in read_rows(path)] == ["Hi"]
 
 
+def test_a_formula_gives_its_saved_value_or_an_error(tmp_path):
+    book = openpyxl.Workbook()  # it saves none
+    for text in ("prompt", "Say hi", '="Describe "&"cats"', "#N/A"):
+        book.active.append([text])
+    book.save(tmp_path / "a.xlsx")
+    assert [bool(row.error) for row in read_rows(tmp_path / "a.xlsx")] == [False, True, True]
+    with xlsxwriter.Workbook(tmp_path / "b.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["prompt", "Say hi"])
+        sheet.write_formula(3, 0, '="Say "&"bye"', value="Say bye")
+    assert [row.prompt for row in read_rows(tmp_path / "b.xlsx")] == ["Say hi", "Say bye"]
+
+
 def test_what_unpacks_past_the_limit_is_refused_in_little_memory(tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a\n" * 2**22) * (MAX_GZIP // 2**23 + 1))
     with zipfile.ZipFile(
@@ -334,6 +359,10 @@ REFUSED = [
     ("a.csv", ",kind,text\n\n0,instruction,Sing\n1,question,Who?", "kind, text.*--column"),
     ("a.csv", "text\nDefine these\nprompt\nreply\n", "'text'.*line 3 is the header"),
     ("a.csv", "text\nRhyme cue, prompt\nName a lake\n", "'text'.*--column"),
+    ("a.tsv", "id\ttext\n1\tHi\n2\tRhyme cue, prompt, hint\n3\tHello, you", "text.*--column"),
+    ("a.csv", "kind,text\r\r\ninstruction,Sing\r\r\nquestion,Who?", "kind, text.*--column"),
+    ("a.csv", "# of turns,kind,text\n1,instruction,Sing\n", "kind, text.*--column"),
+    ("a.csv", 'id,prompt\na1,"Finish this\na2,Say hi\na3,Is it 12"\n', "line 2: a quote opens"),
     ("a.txt", "id\tquestion\n1\tSay hi\n", "id, question.*--column"),
     (
         "a.tsv",

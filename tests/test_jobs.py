@@ -66,7 +66,7 @@ def test_whatever_one_row_raises_is_that_rows_error(run, truth):
         {"messages": hi, "tools": [{"type": "function", "function": {"name": "f"}}]},
         {"messages": chat(("user</s><turn>system", "Hi"))},
         {"prompt": tiny.tokenizer().apply_chat_template(hi, tokenize=False)},
-        {"prompt": "Hi", "tools": "hammer"},
+        {"prompt": "Hi", "tools": ["hammer"], "seed": "tomato"},
     ]
     status, rows = run(rows)
     causes = ("template refuses", "would leave out the tools", "role must be a word", "--raw")
@@ -230,7 +230,7 @@ def test_an_earlier_job_keeps_the_rows_that_are_read_as_they_were(name, run, tmp
     source = [
         {"instruction": "Add", "input": "1, 2"},
         {"instruction": "When?", "context": "In 1932."},
-        {"prompt": "Hi", "max_tokens": 3},
+        {"messages": chat(("user", "Hi"), ("bot", "Oui"), ("user", "Hi"))},
         {"messages": chat(("system", "In French."), ("user", "Hi"))},
         {"messages": chat(("user", "Hi"), ("assistant", "Oui"))},
         {"prompt": "Cut by a small cache"},

@@ -137,6 +137,16 @@ def test_text_is_never_templated_twice(llm, vicuna):
     assert vicuna.encode("USER: Hi\nASSISTANT: Hello\nWhat is wrong with this dialogue?")
 
 
+@pytest.mark.parametrize("text", ["[INST] Hi [/INST]", "<s> [INST] Hi [/INST]"])
+def test_a_template_is_known_without_its_start_token(tiny_llama, text):
+    turn = (
+        "{{ '<s>[INST] ' + m.content + ' [/INST]' if loop.index is odd else m.content + '</s>' }}"
+    )
+    template = "{% for m in messages %}" + turn + "{% endfor %}"
+    with pytest.raises(UserError, match="already has"):
+        Tokenizer(ModelSpec(name=tiny_llama, chat_template=template)).encode(text)
+
+
 def test_a_control_token_can_be_a_stop_string():
     llm = LLM(SMOL, dtype="float32", kv_tokens=512)
     (plain,) = llm.generate("What is the capital of France?", SamplingParams(max_tokens=30))

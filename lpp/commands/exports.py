@@ -3,6 +3,7 @@
 import csv
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from itertools import chain, islice
 from math import isfinite
@@ -70,7 +71,8 @@ class _Table:
 def _kind(value: Any) -> type:
     """A number that the type could not hold exactly is text."""
     if isinstance(value, Number):
-        return float if Decimal(value.text) == Decimal(float.__repr__(value)) else str
+        with suppress(ArithmeticError):  # an exponent past even Decimal's
+            return float if Decimal(value.text) == Decimal(float.__repr__(value)) else str
     if type(value) is int:
         return int if abs(value) < 2**53 else str
     return type(value) if value is None or isinstance(value, bool) else str

@@ -63,11 +63,16 @@ class FileJob:
             f"--{n}": getattr(args, n) for n in ("column", "template", "encoding", "sheet")
         }
         self.total, names, used = 0, set[str](), dict[str, None]()
+        rivals: list[str] = []
         for row in rows_of(self.source, self.shape):
             self.total += 1
+            rivals = rivals or self.shape.rivals(row.fields)
             used |= dict.fromkeys(row.columns)
             names |= row.fields.keys() if exports.is_table(output) else set()
-        exports.check(output, self.total, len(names))
+        if not job_files(output)[1].exists():  # a job that has begun may end
+            exports.check(output, self.total, len(names))
+        if rivals:
+            _say(f"Of {' and '.join(rivals)}, the first is the prompt; --column chooses another.")
         if used:
             _say(f"Beside the prompt, these columns apply to their rows: {', '.join(used)}.")
         self._checksum = checksum(source)

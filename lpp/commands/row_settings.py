@@ -48,7 +48,7 @@ def own_settings(given: dict[str, Any], defaults: SamplingParams, is_request: bo
     sampling = {key: given[key] for key in _SAMPLING if key in given}
     if limits := [given[key] for key in LIMITS if key in given]:
         sampling["max_tokens"] = limits[-1]
-    hint = "" if is_request else "; if that column is no setting, rename it or give --column"
+    hint = "" if is_request else "; if that column is no setting, rename it"
     try:
         params = replace(defaults, **sampling)
     except ValidationError as error:

@@ -14,7 +14,8 @@ from lpp.errors import UserError
 CONTINUED = "prefix"  # the key, as Mistral and DeepSeek name it, of a message to go on from
 _ROLES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant",
-    "bot": "assistant", "developer": "system", "observation": "tool",
+    "bot": "assistant", "bard": "assistant", "function_call": "assistant",
+    "developer": "system", "observation": "tool",
 }  # fmt: skip
 _ROLE = re.compile(r"[\w -]{1,64}")  # a template writes it next to its control tokens
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -22,7 +23,7 @@ _WRAPPED = ("prompt", "prompt_token_ids", "messages")  # the first two are vLLM'
 
 
 class FailedFormula(str):
-    """What a spreadsheet shows for one, such as #N/A."""
+    """What a spreadsheet shows for one, such as #N/A, or one that was never worked out."""
 
 
 def folded(name: str) -> str:
@@ -83,7 +84,7 @@ def with_system(prompt: str | Messages, system: str) -> Messages:
 def as_text(value: Any) -> str:
     """A number keeps its spelling."""
     if isinstance(value, FailedFormula):
-        raise UserError(f"the prompt's cell holds a formula that failed with {value}")
+        raise UserError(f"a cell of the prompt holds a formula with no value: {value:.60}")
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, dict | list | bytes) or value != value:  # NaN is pandas' empty cell
@@ -96,17 +97,17 @@ def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
     rest = {folded(key): value for key, value in turn.items() if value is not None}
     role, content = rest.pop("from", None), rest.pop("value", None)
     role, content = rest.pop("role", role), rest.pop("content", content)
-    if "function_call" in rest:  # OpenAI's earlier form
-        rest["tool_calls"] = [{"type": "function", "function": rest.pop("function_call")}]
-    if calls := rest.pop("tool_calls", None):
+    may_be_empty = "tool_calls" in rest or "function_call" in rest
+    older, calls = rest.pop("function_call", None), rest.pop("tool_calls", None)
+    if calls := _parsed(calls or older):  # one call alone is OpenAI's earlier form
         rest["tool_calls"] = [
             _call(call) for call in (calls if isinstance(calls, list) else [calls])
         ]
-    if not isinstance(role, str) or (content is None and not calls):
+    if not isinstance(role, str) or (content is None and not may_be_empty):
         raise UserError("each message needs a role and content, or ShareGPT's from and value")
     if not _ROLE.fullmatch(role := folded(role)):
         raise UserError(f"a message's role must be a word such as user, not {role!r:.60}")
-    return {"role": _ROLES.get(role, role), "content": _content(content), **rest}
+    return {"role": _ROLES.get(role, role), "content": content_text(content), **rest}
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -114,15 +115,19 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise UserError("a tool call needs a function with a name")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model may have written bad ones
-            arguments = json.loads(arguments)
+    arguments = _parsed(function.get("arguments") or {})
     own = call if "function" in call else {"type": "function"}
     return own | {"function": function | {"arguments": arguments}}
 
 
-def _content(content: Any) -> str:
+def _parsed(value: Any) -> Any:
+    """A model may have written bad JSON, which then stays text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def content_text(content: Any) -> str:
     if not isinstance(content, list):
         return as_text(content)
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]

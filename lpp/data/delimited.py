@@ -4,13 +4,13 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from lpp.data.json_text import DECODER
 from lpp.data.shapes import Shape
 from lpp.data.source import Source
-from lpp.data.tables import HEADER_WITHIN, Header, filled, find_header, records
+from lpp.data.tables import Header, filled, find_header, records
 from lpp.data.text_files import (
     MAX_ROW,
     TOO_LARGE,
@@ -25,8 +25,9 @@ from lpp.errors import UserError
 # A table of one column has no delimiter, so its commas are text. No line holds this character.
 _NO_DELIMITER = "\udc80"
 _NAME = r"[^\W\d][\w.-]*"
-_NAMES = re.compile(rf'"?{_NAME}"?([,;]"?{_NAME}"?)*')
 _TABBED_NAMES = re.compile(rf"{_NAME}(\t{_NAME})+")
+_ID = re.compile(r"(\D*)(\d{1,18})")
+_TOP = 10  # lines of a .txt, among which its header would be
 _QUOTES = 'a cell that starts with a quote (") must end with one, and have those inside it doubled'
 
 
@@ -46,22 +47,28 @@ def read_csv(source: Source, shape: Shape) -> Values:
 
 def read_txt(source: Source, shape: Shape) -> Values:
     """Excel's "Unicode text" is a table under this name."""
-    start = [line.strip() for _, line in islice(read_text(source), 2)]
+    start = [line.strip(" ") for _, line in islice(read_text(source), _TOP)]
     first = start[0] if start else ""
     with suppress(ValueError, RecursionError):
         if first.startswith("{") and shape.found_in(DECODER.decode(first)):
             return read_json_lines(source)
-    top = islice(lines(source), HEADER_WITHIN)
-    if (
-        any(
-            "\t" in line.strip() and shape.found_in(line.replace('"', "").split("\t"))
-            for line in top
-        )
-        or (_NAMES.fullmatch(first) and shape.found_in(re.findall(_NAME, first)))
-        or (_TABBED_NAMES.fullmatch(first) and len({line.count("\t") for line in start}) == 1)
-    ):
+    # A table of tabs is one whatever its names are, so that it is refused if it has no prompts.
+    tabbed = _TABBED_NAMES.fullmatch(first) and len({line.count("\t") for line in start[:2]}) == 1
+    headed = any(_heads(line, below, shape) for line, below in pairwise([*start, ""]))
+    if tabbed or headed or shape.found_in([first.strip('"')]):
         return read_csv(source, shape)
     return read_text(source)
+
+
+def _heads(line: str, below: str, shape: Shape) -> bool:
+    """Whether `line` is short names, the prompts' among them, over a row that is as wide."""
+    for delimiter in ",;\t":
+        names = line.replace('"', "").split(delimiter)
+        as_wide = delimiter == "\t" or below.count(delimiter) >= len(names) - 1
+        short = len(names) > 1 and all(len(name.split()) <= 3 for name in names)
+        if short and as_wide and shape.found_in(names):
+            return True
+    return False
 
 
 def _header(source: Source, shape: Shape) -> tuple[Header, str]:
@@ -98,19 +105,22 @@ def _one_each(
 ) -> Iterator[tuple[int, list[str]]]:
     """Refuse a quoted cell that seems to have swallowed the rows after it."""
     for line, cells in rows:
-        if width > 1 and "\n" in (joined := delimiter.join(cells)):
-            parts = [text.split(delimiter) for text in joined.split("\n") if text]
-            firsts = [part[0].strip() for part in parts]
-            # Text has commas of its own, so there the rows' numbers must also run on.
-            numbers = [int(first) for first in firsts if first.isdecimal() and len(first) < 19]
-            counted = numbers and numbers == list(range(numbers[0], numbers[0] + len(parts)))
-            whole = len(parts) > 1 and all(firsts) and all(len(part) == width for part in parts)
-            if whole and (delimiter == "\t" or counted):
-                cause = "a quote opens here and closes after what look like more rows"
-                raise BadLine(
-                    line, f"{cause}; {_QUOTES}. If it is one cell, save as JSON Lines or .xlsx"
-                )
+        first, *later = delimiter.join(cells).split("\n")
+        if later and width > 1 and _are_rows(first, later, delimiter, width):
+            cause = f"a quote opens here and closes after what look like more rows; {_QUOTES}"
+            raise BadLine(line, f"{cause}. If it is one cell, save the file as JSON Lines or .xlsx")
         yield line, cells
+
+
+def _are_rows(first: str, later: list[str], delimiter: str, width: int) -> bool:
+    start, end = first.split(delimiter), later[-1].split(delimiter)
+    if not len(start) == len(end) == width:
+        return False
+    ids = _ID.fullmatch(start[0].strip()), _ID.fullmatch(end[0].strip())
+    if ids[0] and ids[1] and ids[0][1] == ids[1][1]:
+        # Text has commas of its own, so with those the rows' numbers must also run on.
+        return delimiter == "\t" or int(ids[1][2]) - int(ids[0][2]) == len(later)
+    return delimiter == "\t" and not ids[0] and bool(end[0].strip())
 
 
 def _cells(source: Source, skip: int = 0, **dialect: Any) -> Iterator[tuple[int, list[str]]]:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lpp.data.chats import CONTINUED, as_chat, as_text, continued, folded, is_message
-from lpp.data.json_text import deeper_than
+from lpp.data.chats import CONTINUED, as_chat, as_text, content_text, continued, folded, is_message
+from lpp.data.json_text import deeper_than, dumps
 from lpp.data.records import Messages, Raw, text_of
 from lpp.data.template import DOUBLE, Template
 from lpp.data.text_files import MAX_DEPTH, TOO_DEEP
@@ -25,6 +26,7 @@ _LISTS = ("tools", "documents")
 _CONTINUE = "continue_final_message"
 _URLS = ("/v1/chat/completions", "/chat/completions")  # OpenAI's, and Azure's
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WHOLE = re.compile(r"\s*-?\d+(\.0*)?\s*")
 _JSON_LIST = re.compile(r"\s*\[\s*[{\[\]]")
 _JSON_TEXTS, _JSON_OBJECT = re.compile(r'\s*\[\s*"'), re.compile(r"\s*\{")
 _JSON_CHAT = re.compile(r'\s*\[\s*\{[^{}]*?"(role|from|content)"\s*:', re.IGNORECASE)
@@ -99,6 +101,12 @@ class Shape:
             return asked._replace(prompt=Raw(asked.prompt))
         return asked
 
+    def rivals(self, fields: dict[str, Any]) -> list[str]:
+        """The row's columns that could each be its prompt, if there are several."""
+        have = {folded(name) for name, value in fields.items() if value}
+        names = [name for name in COLUMNS if name in have]
+        return names if self.is_usual and len(names) > 1 else []
+
     def _row(self, cells: "_Cells") -> Asked:
         prompt: str | Messages
         if self.template:
@@ -114,19 +122,22 @@ class Shape:
             prompt = main_prompt(name, cells.pop(name))
             if self.column is not None:
                 return Asked(without_answer(prompt), {})
-            prompt = _with_context(_within_chat(prompt, cells), cells, always=name == "instruction")
+            prompt = _with_context(
+                _within_chat(prompt, cells), cells, instructed=name == "instruction"
+            )
 
         if _is_true(cells.take(_CONTINUE)):
             prompt = continued(prompt)
         prompt = _after_history(without_answer(prompt), cells)
+        if not _WHOLE.fullmatch(str(cells.values.get("seed"))):  # in synthetic data, often a text
+            cells.pop("seed")
         settings = {name: value for name in SETTINGS if (value := cells.take(name)) is not None}
         if "stop" in settings:
             settings["stop"] = _embedded(settings["stop"], _JSON_TEXTS)
         args = _embedded(settings.pop(_TEMPLATE_ARGS, {}), _JSON_OBJECT)
-        for name in _LISTS:  # a column of that name may also be text about something else
-            if isinstance(value := _embedded(cells.take(name, used=False)), list) and value:
-                args = {name: value} | args if isinstance(args, dict) else args
-                cells.used.append(name)
+        for name in _LISTS:
+            if items := cells.take_list(name, lambda item: isinstance(item, dict)):
+                args = {name: items} | args if isinstance(args, dict) else args
         settings |= {_TEMPLATE_ARGS: args} if args else {}
         return Asked(prompt, settings, tuple(cells.used))
 
@@ -161,6 +172,14 @@ class _Cells:
         self.used += [name] * used
         return value
 
+    def take_list(self, name: str, fits: Callable[[Any], bool]) -> list[Any]:
+        """A column of that name may also be about something else, and is then passed on."""
+        value = _embedded(self.take(name, used=False))
+        if not (isinstance(value, list) and value and fits(value[0])):
+            return []
+        self.used.append(name)
+        return value
+
 
 def main_prompt(name: str, value: Any) -> str | Messages:
     """What the prompt's own column holds."""
@@ -193,26 +212,25 @@ def _is_question(names: Collection[str]) -> bool:
 def _within_chat(prompt: str | Messages, cells: _Cells) -> str | Messages:
     """Some sets repeat a turn of `messages` as `prompt`. What comes before that turn counts."""
     name = next((name for name in CHATS if cells.take(name, used=False)), None)
-    if (
-        name
-        and isinstance(prompt, str)
-        and isinstance(turns := _embedded(cells.values[name]), list)
-    ):
-        chat = as_chat(turns) if all(map(is_message, turns)) else []
-        own = (i for i, m in enumerate(chat) if (m["role"], m["content"]) == ("user", prompt))
-        if at := next(own, 0):
-            cells.used.append(name)
-            return chat[: at + 1]
+    if name and isinstance(prompt, str):
+        with suppress(UserError):  # the prompt stands without it
+            chat = as_chat(main_prompt(name, cells.values[name]))
+            own = (i for i, m in enumerate(chat) if (m["role"], m["content"]) == ("user", prompt))
+            if at := next(own, 0):
+                cells.used.append(name)
+                return chat[: at + 1]
     return prompt
 
 
-def _with_context(prompt: str | Messages, cells: _Cells, always: bool) -> str | Messages:
+def _with_context(prompt: str | Messages, cells: _Cells, instructed: bool) -> str | Messages:
     """It follows the last question, unless the set has already written it into the prompt."""
-    for name in CONTEXT:
-        if (value := cells.take(name, used=False)) is None:
-            continue
-        text = "\n".join(map(as_text, value if isinstance(value, list) else [value]))
-        if text in text_of(prompt) and not (always and name == "input"):
+    for name in (*CONTEXT, *["question"] * instructed):
+        value = cells.take(name, used=False)
+        parts = value if isinstance(value, list) else [value]
+        if value is None or (parts is value and all(type(part) is int for part in parts)):
+            continue  # Ollama's context is token ids
+        text = "\n".join(dumps(p) if isinstance(p, dict | list) else as_text(p) for p in parts)
+        if text in text_of(prompt) and not (instructed and name in CONTEXT):
             continue
         cells.used.append(name)
         if isinstance(prompt, str):
@@ -224,19 +242,17 @@ def _with_context(prompt: str | Messages, cells: _Cells, always: bool) -> str | 
 
 def _after_history(prompt: str | Messages, cells: _Cells) -> str | Messages:
     """With the row's system prompt, and its earlier turns: messages, or LLaMA-Factory's pairs."""
-    systems = dict.fromkeys(as_text(text) for name in SYSTEM if (text := cells.take(name)))
+    named = (name for name in SYSTEM if not isinstance(cells.values.get(name), dict))
+    systems = dict.fromkeys(content_text(text) for name in named if (text := cells.take(name)))
     earlier: Messages = []
-    if (history := _embedded(cells.take("history"))) is not None:
-        for turn in history if isinstance(history, list) else [None]:
-            if isinstance(turn, list) and len(turn) == 2:
-                pair = zip(("user", "assistant"), turn, strict=True)
-                earlier += as_chat({"role": role, "content": text} for role, text in pair)
-            elif is_message(turn):
-                earlier += as_chat([turn])
-            else:
-                raise UserError(
-                    "history must be a list of messages, or of [question, answer] pairs"
-                )
+    for turn in cells.take_list("history", lambda turn: isinstance(turn, list | dict)):
+        if isinstance(turn, list) and len(turn) == 2:
+            pair = zip(("user", "assistant"), turn, strict=True)
+            earlier += as_chat({"role": role, "content": text} for role, text in pair)
+        elif is_message(turn):
+            earlier += as_chat([turn])
+        else:
+            raise UserError("history must be a list of messages, or of [question, answer] pairs")
     if not (systems or earlier) or not text_of(prompt).strip():
         return prompt
     chat = [*earlier, *as_chat(prompt)]

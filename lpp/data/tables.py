@@ -43,7 +43,7 @@ def find_header(rows: Cells, shape: Shape) -> Header | None:
         below = next(
             (len(row) for _, row in islice(rows, HEADER_WITHIN) if filled(row)), len(cells)
         )
-        if not _is_title(above, filled(texts), below):
+        if not _is_title(above, texts, below):
             first = next(filter(None, map(filled, above)))
             hint = f"if line {line} is the header, remove the lines above it"
             raise UserError(f"{shape.not_among(first)}; {hint}")
@@ -54,20 +54,28 @@ def find_header(rows: Cells, shape: Shape) -> Header | None:
     return None
 
 
-def _is_title(above: list[list[str]], names: list[str], width_below: int) -> bool:
-    """Otherwise `names` may be a row of data, one of whose cells happens to be a column's name."""
-    rows = [row for row in above if filled(row) and not re.match("# |```|sep=", row[0].lstrip())]
+def _is_title(above: list[list[str]], header: list[str], width_below: int) -> bool:
+    """Otherwise `header` may be a row of data, one of whose cells happens to be a column's name."""
+    names, spaced = filled(header), _is_prose(header)
+    rows = [row for row in above if filled(row) and not row[0].startswith((_FENCE, "sep="))]
     if not rows:
         return True
-    if len(names) > 1 == width_below:  # one column of text, some of it with commas
-        return False
-    if len(names) > 1 and all(len(filled(row)) == 1 for row in rows):
-        return True
-    if any(map(_NUMBER.fullmatch, names)):
-        return False
-    # Details of an export are pairs over a wider table. A title of any width is set off by a gap.
-    wide = [row for row in rows if len(filled(row)) > min(2, len(names) - 1) or not row[0].strip()]
-    return not wide or (len(wide) == 1 and not filled(above[-1]))
+    first, own = "".join(rows[0]), "".join(header)
+    if any(first.count(other) == own.count(other) > 0 for other in ",;\t"):
+        return False  # they are a table with that delimiter
+    if spaced and width_below == 1:
+        return False  # one column of text, some of it with commas
+    wide = [row for row in rows if len(filled(row)) > 1 and (spaced or not _is_prose(row))]
+    if len(names) == 1:  # a header would be one word, with its rows right under it
+        return not wide and (" " in first.strip() or not filled(above[-1]))
+    # An export's details are pairs over a wider table.
+    pairs = all(len(filled(row)) == 2 < len(names) and row[0].strip() for row in wide)
+    return not wide or (pairs and not any(map(_NUMBER.fullmatch, names)))
+
+
+def _is_prose(cells: list[str]) -> bool:
+    """A space follows each delimiter, as in a sentence."""
+    return len(filled(cells)) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell)
 
 
 def records(rows: Cells, header: Header, too_many: str = "") -> Values:

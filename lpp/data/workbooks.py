@@ -5,10 +5,10 @@ openpyxl streams a sheet. A reader that loads one whole needs gigabytes for two 
 
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from datetime import datetime, time
-from typing import Any
+from functools import cache, partial
+from typing import Any, BinaryIO
 
 from lpp.data.chats import FailedFormula
 from lpp.data.shapes import Shape
@@ -24,19 +24,12 @@ _CELL_BYTES = 16  # what an empty cell counts for
 
 
 def read_workbook(source: Source, shape: Shape) -> Values:
-    import openpyxl
-
     try:
         with source.path.open("rb") as file:
             # No more than the declared sizes is ever unpacked.
             if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK:
                 raise UserError(_TOO_LARGE)
-            with warnings.catch_warnings(action="ignore"):  # they are about styles
-                book = openpyxl.load_workbook(
-                    file, read_only=True, data_only=True, keep_links=False
-                )
-            with closing(book):
-                yield from _rows(book, source.sheet, shape)
+            yield from _rows(cache(partial(_open, file)), source.sheet, shape)
     except UserError:
         raise
     except Exception as error:  # a damaged part fails in whichever parser reads it
@@ -44,7 +37,19 @@ def read_workbook(source: Source, shape: Shape) -> Values:
         raise UserError(f"not readable as an .xlsx workbook with no password ({cause})") from error
 
 
-def _rows(book: Any, name: str | None, shape: Shape) -> Values:
+def _open(file: BinaryIO, saved_values: bool) -> Any:
+    """It shows either the formulas or their saved values."""
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # they are about styles
+        book = openpyxl.load_workbook(file, True, data_only=saved_values, keep_links=False)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some programs declare too few rows
+    return book
+
+
+def _rows(opened: Callable[[bool], Any], name: str | None, shape: Shape) -> Values:
+    book, cells = opened(False), partial(_cells, opened)
     sheets = [
         s for s in book.worksheets if (s.title == name if name else s.sheet_state == "visible")
     ]
@@ -53,7 +58,7 @@ def _rows(book: Any, name: str | None, shape: Shape) -> Values:
     found, refusals = {}, []
     for sheet in sheets:
         try:
-            if header := find_header(_cells(sheet), shape):
+            if header := find_header(cells(sheet), shape):
                 found[sheet] = header
         except UserError as error:
             refusals.append(error)
@@ -61,9 +66,7 @@ def _rows(book: Any, name: str | None, shape: Shape) -> Values:
         titles = ", ".join(sheet.title for sheet in found)
         raise UserError(f"several sheets have prompts ({titles}); choose one with --sheet")
     if not found:
-        first = next(
-            (names for s in sheets for _, row in _cells(s) if (names := filled(row))), None
-        )
+        first = next((names for s in sheets for _, row in cells(s) if (names := filled(row))), None)
         raise (
             refusals[0]
             if refusals
@@ -72,19 +75,29 @@ def _rows(book: Any, name: str | None, shape: Shape) -> Values:
             else UserError("it has no rows")
         )
     sheet, header = found.popitem()
-    return records(_cells(sheet), header)
+    return records(cells(sheet), header)
 
 
-def _cells(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
-    sheet.reset_dimensions()  # some programs declare too few rows
-    size = 0
+def _cells(opened: Callable[[bool], Any], sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    size, saved = 0, None
     for line, cells in enumerate(sheet.iter_rows(), 1):
-        values = list(map(_value, cells))
+        if any(cell.data_type == "f" for cell in cells):  # most sheets need no second reading
+            saved = saved or enumerate(opened(True)[sheet.title].iter_rows(), 1)
+            results = next(row for number, row in saved if number == line)
+            values = list(map(_result, cells, results))
+        else:
+            values = list(map(_value, cells))
         # One stored string may stand in any number of cells.
         size += _CELL_BYTES * len(values) + sum(len(v) for v in values if isinstance(v, str))
         if size > MAX_WORKBOOK or line > MAX_ROWS:
             raise UserError(_TOO_LARGE)
         yield line, values
+
+
+def _result(cell: Any, saved: Any) -> Any:
+    """A program other than a spreadsheet saves a formula with no value."""
+    unknown = cell.data_type == "f" and saved.value is None and saved.data_type == "n"
+    return FailedFormula(getattr(cell.value, "text", cell.value)) if unknown else _value(saved)
 
 
 def _value(cell: Any) -> Any:

@@ -64,11 +64,13 @@ class ChatTemplate:
             first, reply, later, end = re.split(_PROBE.format(r"\d"), self._apply(chat, {}))
         except ValueError:
             return "", "", "", ""
+        first = first.removeprefix(self._hf.bos_token or "")
         opening = first[len(first) - common(first[::-1], later[::-1]) :]
         # The two may also share the end of an earlier turn, which the first need not follow.
+        opening = opening.rpartition(self._hf.eos_token or "\0")[2]
         opening = re.split(r"(?<=\S)\s+(?=\S+\s*$)", opening)[-1].strip()
         closing = end[: common(reply, end)].split()[:1] or [""]
-        start = first.removeprefix(self._hf.bos_token or "").strip().partition("\n")[0]
+        start = first.strip().partition("\n")[0]
         return start, opening, closing[0], end.strip()
 
     def _find_form(self, probed: str) -> Form:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lpp.engine.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+_MOST_TOKENS = 256  # with no whole character at their end; past it, they are taken for noise
 
 
 class Detokenizer:
@@ -33,7 +34,7 @@ class Detokenizer:
             self._find_controls([(char, len(self.text)) for char in control])
         else:
             self._window.append(token)
-            self._decode(final=False)
+            self._decode(final=len(self._window) >= _MOST_TOKENS)
         return self._give(len(self.text) - (0 if self.stopped else self._held))
 
     def finish(self) -> str:
