@@ -21,4 +21,6 @@ install: .venv/.installed
 .venv/.installed: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements.txt -e .
+	@# pip compiles on one core. A few packages hold files that do not compile, and are never run.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib > /dev/null 2>&1 || true
 	touch $@
