@@ -105,9 +105,7 @@ class FileJob:
                     return INTERRUPTED
                 tags, errors = journal.tags(), journal.errors(limit=3)
         except (OSError, sqlite3.Error) as error:
-            if getattr(error, "sqlite_errorname", "").startswith(
-                ("SQLITE_CORRUPT", "SQLITE_NOTADB")
-            ):
+            if getattr(error, "sqlite_errorname", None) in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
                 raise UserError(
                     f"the journal {job_files(self.output)[1]} is damaged, so this job cannot go "
                     "on; its output is left as it is, so choose another output name"

@@ -88,25 +88,29 @@ class TableFile:
         pass
 
     def finish(self) -> list[str]:
+        self._refuse_others()  # one may have been saved there while the job ran
         with staged(self._path) as draft:
             notes = exports.write(lambda: self.journal.lines(0), draft, self._path.suffix)
             self.journal.exporting(checksum(draft))
         return notes
 
     def resume(self) -> None:
-        if not _has_data(self._path) or checksum(self._path) in self.journal.exports:
-            return
-        if self.journal.exports:
+        if _has_data(self._path) and not self.journal.exports:
+            # A job of format 1 wrote JSON Lines, whatever the name.
+            with self._path.open("r+b") as file:
+                lines = OutputFile(file, self.journal)
+                lines.resume()
+                lines.recall()
+            self._path.unlink()
+        self._refuse_others()
+        self.journal.forget_lost(0)
+
+    def _refuse_others(self) -> None:
+        if _has_data(self._path) and checksum(self._path) not in self.journal.exports:
             raise UserError(
-                f"{self._path} has been changed since this job wrote it; move it away to have it "
-                "written again, or choose another output name"
+                f"{self._path} is not as this job wrote it; move it away to have it written "
+                "again, or choose another output name"
             )
-        # A job of format 1 wrote JSON Lines, whatever the name.
-        with self._path.open("r+b") as file:
-            lines = OutputFile(file, self.journal)
-            lines.resume()
-            lines.recall()
-        self._path.unlink()
 
 
 Output = OutputFile | TableFile
@@ -171,8 +175,6 @@ def _lines(path: Path, journal: Journal) -> Iterator[Output]:
 def _table(path: Path, journal: Journal) -> Iterator[Output]:
     output = TableFile(path, journal)
     output.resume()
-    if not journal.exports:
-        journal.forget_lost(0)
     yield output
 
 

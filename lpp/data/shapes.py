@@ -24,6 +24,7 @@ LIMITS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
 SETTINGS = (*LIMITS, "temperature", "top_p", "top_k", "seed", "stop", _TEMPLATE_ARGS)
 _LISTS = ("tools", "documents")
 _CONTINUE = "continue_final_message"
+_BESIDE = {*CHATS, *SYSTEM, *CONTEXT, *SETTINGS, *_LISTS, _CONTINUE, "history", "question"}
 _URLS = ("/v1/chat/completions", "/chat/completions")  # OpenAI's, and Azure's
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _WHOLE = re.compile(r"\s*-?\d+(\.0*)?\s*")
@@ -113,14 +114,9 @@ class Shape:
             parts = self.template.fill({name: cells.pop(name) for name in self.columns})
             prompt = Raw(*parts) if self.raw else "".join(parts)
         else:
-            usual = ("question",) * (self.is_usual and _is_question(cells.values))
-            present = (n for n in (*self.columns, *usual) if cells.take(n, used=False) is not None)
-            name = next(present, None)
-            if name is None:
-                named = any(cells.values.get(name) is not None for name in (*self.columns, *usual))
-                raise UserError("the prompt is empty" if named else "the row has no prompt")
+            name = self._column_of(cells)
             prompt = main_prompt(name, cells.pop(name))
-            if self.column is not None:
+            if self.column is not None or _BESIDE.isdisjoint(cells.values):
                 return Asked(without_answer(prompt), {})
             prompt = _with_context(
                 _within_chat(prompt, cells), cells, instructed=name == "instruction"
@@ -129,17 +125,15 @@ class Shape:
         if _is_true(cells.take(_CONTINUE)):
             prompt = continued(prompt)
         prompt = _after_history(without_answer(prompt), cells)
-        if not _WHOLE.fullmatch(str(cells.values.get("seed"))):  # in synthetic data, often a text
-            cells.pop("seed")
-        settings = {name: value for name in SETTINGS if (value := cells.take(name)) is not None}
-        if "stop" in settings:
-            settings["stop"] = _embedded(settings["stop"], _JSON_TEXTS)
-        args = _embedded(settings.pop(_TEMPLATE_ARGS, {}), _JSON_OBJECT)
-        for name in _LISTS:
-            if items := cells.take_list(name, lambda item: isinstance(item, dict)):
-                args = {name: items} | args if isinstance(args, dict) else args
-        settings |= {_TEMPLATE_ARGS: args} if args else {}
-        return Asked(prompt, settings, tuple(cells.used))
+        return Asked(prompt, _settings(cells), tuple(cells.used))
+
+    def _column_of(self, cells: "_Cells") -> str:
+        names = self.columns + ("question",) * (self.is_usual and _is_question(cells.values))
+        for name in names:
+            if cells.take(name, used=False) is not None:
+                return name
+        named = any(cells.values.get(name) is not None for name in names)
+        raise UserError("the prompt is empty" if named else "the row has no prompt")
 
 
 @dataclass
@@ -259,6 +253,19 @@ def _after_history(prompt: str | Messages, cells: _Cells) -> str | Messages:
     if chat[0]["role"] == "system":
         systems[chat.pop(0)["content"]] = None
     return [{"role": "system", "content": "\n\n".join(systems)}, *chat] if systems else chat
+
+
+def _settings(cells: _Cells) -> dict[str, Any]:
+    if not _WHOLE.fullmatch(str(cells.values.get("seed"))):  # in synthetic data, often a text
+        cells.pop("seed")
+    settings = {name: value for name in SETTINGS if (value := cells.take(name)) is not None}
+    if "stop" in settings:
+        settings["stop"] = _embedded(settings["stop"], _JSON_TEXTS)
+    args = _embedded(settings.pop(_TEMPLATE_ARGS, {}), _JSON_OBJECT)
+    for name in _LISTS:
+        if items := cells.take_list(name, lambda item: isinstance(item, dict)):
+            args = {name: items} | args if isinstance(args, dict) else args
+    return settings | ({_TEMPLATE_ARGS: args} if args else {})
 
 
 def _request(fields: dict[str, Any]) -> Asked:
