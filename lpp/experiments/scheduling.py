@@ -181,7 +181,7 @@ class Bench:
             "split_ratio": fmean(r.split for r in answered),
             "predict_s": predict_s,
             "unusable_predictions": sum(not r.forecast.usable for r in answered if r.forecast),
-            **(self._accuracy(answered) if case.source else {}),
+            **({} if isinstance(case.source, Oracle | None) else self._accuracy(answered)),
             **(self._as_recorded(answered) if self.backend == "live" else {}),
             **self._facts(),
         }
