@@ -133,7 +133,7 @@ def _compiler(device: torch.device) -> str:
 
 def _dtypes(device: torch.device) -> list[DType]:
     """Those that have fast kernels here. A GPU's last is Vicuna's."""
-    fastest: Any = str(devices.pick_dtype("auto", device)).removeprefix("torch.")
+    fastest = devices.dtype_name(devices.pick_dtype("auto", device))
     return list(
         dict.fromkeys(["float32", fastest, "float16" if device.type == "cuda" else fastest])
     )

@@ -71,6 +71,8 @@ class Source:
                 first = first or block
                 if len(sample) <= 2 * _BLOCK and (sample or not block.isascii()):
                     sample += block
+                elif sample and not self.is_gzip:
+                    break
                 if self.is_gzip and file.tell() > MAX_GZIP:
                     limit = f"{MAX_GZIP >> 20:,} MiB"
                     raise UserError(f"it unpacks to more than {limit}; unpack it yourself first")

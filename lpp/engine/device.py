@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -56,6 +56,10 @@ def pick_dtype(name: DType, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if native else torch.float16
     # Emulated bf16 is slower than fp32.
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> DType:
+    return cast(DType, str(dtype).removeprefix("torch."))
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from lpp.engine.budget import UNPAGED, plan
-from lpp.engine.device import current, pick_device
+from lpp.engine.device import current, dtype_name, pick_device
 from lpp.engine.job import Memory
 from lpp.engine.loading import load_model
 from lpp.engine.padded import PaddedModel, UnpaddedModel
@@ -57,7 +57,7 @@ class Runner:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.model.dtype).removeprefix("torch.")
+        return dtype_name(self.model.dtype)
 
     def forward(self, step: Step) -> list[int]:
         with self._computing():

@@ -151,7 +151,7 @@ class Bench:
             row[key] = median(values) if isinstance(values[0], float) else median_low(values)
             if key in ("samples_per_s", "speedup") and min(values) < max(values):
                 row[f"{key}_range"] = [min(values), max(values)]
-        faults = {key: row[key] or None for key in ("unusable_predictions", "split_ratio")}
+        faults = {key: row[key] or None for key in layouts.BLANK_IF_ZERO}
         return row | faults | self.setting
 
     def recall(self, what: object, case: Case, measure: Callable[[], Any]) -> Any:

@@ -62,6 +62,7 @@ def columns(ours: str, published: str = "") -> list[Column]:
     ]
 
 
+BLANK_IF_ZERO = ("unusable_predictions", "split_ratio")  # so that their columns seldom show
 ACCURACY = "error acc50 acc100"
 SPEED = "samples_per_s speedup avg_length recompute_ratio"
 WORK = (

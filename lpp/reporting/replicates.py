@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
+from lpp.reporting.layouts import BLANK_IF_ZERO
 from lpp.reporting.tables import Column, Row, Table
 
 _NOTE = "Figures are means over seeds, and brackets hold 95% intervals of those means."
 # These get an interval on the page even where one run gives none.
 _RESULTS = ("error", "kendall_tau", "samples_per_s", "speedup", "mean_latency_s", "p99_latency_s")
-_BLANK_IF_ZERO = ("unusable_predictions", "split_ratio")
 
 
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
@@ -55,7 +55,7 @@ def _mean(rows: Sequence[Row]) -> Row:
         if all(value == values[0] for value in values) and len(values) == len(rows):
             mean[key] = values[0]
         elif all(type(value) in (int, float) for value in values):
-            if key in _BLANK_IF_ZERO:
+            if key in BLANK_IF_ZERO:
                 values += [0] * (len(rows) - len(values))
             mean[key], mean[f"{key}_ci"] = fmean(values), interval(values)
         else:

@@ -15,7 +15,7 @@ from typing import Any
 
 import lpp
 from lpp.data.records import text_of
-from lpp.engine.device import pick_device, pick_dtype
+from lpp.engine.device import dtype_name, pick_device, pick_dtype
 from lpp.errors import UserError
 from lpp.experiments.config import Timed
 from lpp.experiments.peers.peer import Workload
@@ -121,7 +121,7 @@ def _time(run: Run, name: str, setting: Setting, workload: Workload, repeat: int
         "peer": path,
         "setting": setting,
         "workload": asdict(workload),
-        "model": asdict(config.model) | {"dtype": str(dtype).removeprefix("torch.")},
+        "model": asdict(config.model) | {"dtype": dtype_name(dtype)},
         "engine": asdict(replace(config.engine, cost=None)),
     }
     with tempfile.TemporaryDirectory() as folder:
