@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from lpp.data.datasets import DataSpec, load_splits
 from lpp.engine import Engine, ModelSpec
-from lpp.experiments.lengths import Sampler
+from lpp.experiments.stages.lengths import LengthSampler
 from lpp.perception.lora_paper import REQUEST, PaperLora
 from lpp.perception.metrics import accuracy
 from lpp.perception.prompting import first_number
@@ -25,7 +25,9 @@ def main() -> None:
         Engine(ModelSpec(name="HuggingFaceTB/SmolLM2-135M-Instruct")),
         load_splits(DataSpec()),
     )
-    train, held_out = (Sampler(engine, 512, seed=0).label(s) for s in (splits.train, splits.eval))
+    train, held_out = (
+        LengthSampler(engine, 512, seed=0).label(s) for s in (splits.train, splits.eval)
+    )
     lora, invocation = (
         PaperLora(batch_size=16, learning_rate=1e-3),
         engine.tokenizer.encode_text(REQUEST.strip()),

@@ -13,10 +13,9 @@ from policy import lengths_of, requests_for
 
 from lpp.data.datasets import VICUNA, VICUNA_LIMIT, DataSpec, load_splits
 from lpp.data.records import Query
-from lpp.engine import CostModel, Engine, Job, ModelSpec, Work
+from lpp.engine import Capacity, Core, CostModel, Engine, ModelSpec, Work, answers
 from lpp.engine.backends import Simulate
-from lpp.engine.job import Memory
-from lpp.experiments.calibration import fit_authors
+from lpp.experiments.scheduling.calibration import fit_authors
 from lpp.perception import load_predictor, train_predictor
 from lpp.perception.saved import Recipe
 from lpp.perception.stand_in import StandIn
@@ -75,7 +74,8 @@ def seconds(
 
     def swap(failed: list[Request]) -> None:
         """Their code looks failures up in the wrong order, and so recomputes other prompts."""
-        lengths.update((request.id, rng.choice(every)) for request in failed)
+        for request in failed:
+            backend.add(request, rng.choice(every))
 
     policy = Vanilla()
     if forecasts:
@@ -83,10 +83,10 @@ def seconds(
         policy = Theirs(**faults, **switches)
         for request, forecast in zip(requests, forecasts, strict=True):
             request.forecast = forecast
-    backend = (Padded if "padding" in traits else Simulate)(cost, lengths)
-    job = Job(policy, backend, Limits(256, 1 << 20), Memory(cost.kv_tokens))
-    list(job.run(requests))
-    return job.seconds
+    backend = (Padded if "padding" in traits else Simulate)(cost)
+    core = Core(policy, backend, Capacity(cost.kv_tokens, Limits(256, 1 << 20)))
+    list(answers(core, requests, lengths.get))
+    return core.now()
 
 
 def stand_in(train: list[Query], queries: list[Query], target: str) -> tuple[list[Forecast], Work]:

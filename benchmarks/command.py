@@ -45,16 +45,14 @@ def speed(folder: Path, rows: int = 256, limit: int = 64) -> None:
     """The whole command but for loading, against the engine on prompts already tokenized."""
     from lpp import LLM, SamplingParams
     from lpp.cli import main
-    from lpp.engine import make_request
 
     source, output = folder / "in.jsonl", folder / "out.jsonl"
     llm, params = LLM(MODEL), SamplingParams(max_tokens=limit)
     prompts = [llm.engine.tokenizer.encode(prompt) for prompt in _write_prompts(source, rows)]
-    llm.generate(prompts, SamplingParams(max_tokens=2))
+    llm.generate(prompts, SamplingParams(max_tokens=2))  # and so both find every prompt cached
 
     def engine() -> int:
-        requests = [make_request(i, tokens, params) for i, tokens in enumerate(prompts)]
-        return sum(request.length for request in llm.engine.job(llm.policy).run(requests))
+        return sum(len(output.token_ids) for output in llm.generate(prompts, params))
 
     def command() -> int:
         output.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ defaults:
   - data: bundled
   - predictor: lora
   - policy: paper
+  - order: null # one more row for +exp=online
   - cost: cpu_smollm2_135m
   - scale: quick
   - override hydra/job_logging: none

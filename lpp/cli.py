@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lpp.garbage import whole_process
+from lpp.gc_tuning import whole_process
 
 EXPERIMENTS = {
     "train-predictor": "sample response lengths and train a predictor",

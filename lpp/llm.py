@@ -1,37 +1,28 @@
 """The Python API."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import count
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from lpp.cluster.replicas import Replicas
 from lpp.data.chats import as_prompt, continued, is_message, token_ids
 from lpp.data.records import Prompt, Raw
-from lpp.engine import CostModel, Engine, EngineSpec, Job, ModelSpec, encoded_request, suited
-from lpp.engine.detokenizer import detokenized
-from lpp.engine.spec import BackendName, DType, Quantization
-from lpp.engine.tokenizer import approximate_tokens
+from lpp.engine import CostModel, Engine, EngineSpec, ModelSpec, answers, encoded_request
+from lpp.engine.engine import default_policy
+from lpp.engine.shared import Channel, SharedCore
+from lpp.engine.spec import BackendName
 from lpp.errors import UserError
-from lpp.garbage import seldom_collected
+from lpp.gc_tuning import seldom_collected
+from lpp.model.spec import DType, Quantization
+from lpp.model.tokenizer import approximate_tokens
+from lpp.outputs import Handle, Output
 from lpp.perception import load_predictor
-from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams
-from lpp.scheduling.request import FinishReason
+from lpp.perception.forecasters import forecaster_for
+from lpp.scheduling import LengthAware, Policy, Request, SamplingParams
 
 __all__ = ["LLM", "Output", "SamplingParams"]
-
-
-@dataclass(frozen=True, slots=True)
-class Output:
-    index: int  # of its prompt
-    text: str
-    token_ids: list[int]  # with the end-of-sequence token, if the model wrote one
-    finish_reason: FinishReason
-    prompt_tokens: int
-    error: str | None = None
-    forecast: Forecast | None = field(default=None, compare=False)  # what it was scheduled on
-    short_of_memory: bool = field(default=False, compare=False)  # which cut or refused it
 
 
 class Item(NamedTuple):
@@ -47,6 +38,8 @@ class Item(NamedTuple):
 
 class LLM:
     """A model that answers many prompts at once. Whatever is left unset is chosen from the device.
+
+    Any number of threads may use it at once, and their requests are batched together.
 
     model: a hub id or a folder.
     predictor: a folder saved by `train_predictor.py`, for the policy to schedule on.
@@ -97,7 +90,12 @@ class LLM:
             self.predictor.warm_up()  # before the KV cache takes the rest of the GPU
         self.server = self.engine if replicas == 1 else Replicas(spec, limits, replicas)
         paged = backend == "simulate" or self.server.paged
-        self.policy = policy or suited(LengthAware(), paged)
+        self.policy = policy or default_policy(paged, LengthAware())
+        self._tokenizer = None if backend == "simulate" else self.engine.tokenizer
+        prefilling = self.engine if replicas == 1 and backend != "simulate" else None
+        forecaster = forecaster_for(self.predictor, self.policy, prefilling)
+        self._core = SharedCore(self.server.core(self.policy, backend, forecaster, text=True))
+        self._ids = count()
 
     @seldom_collected()
     def generate(
@@ -140,26 +138,85 @@ class LLM:
         Indices must differ; with the seed they fix the random draws. No more than `window`
         unanswered items are scheduled at a time. An item may also be an `Item`.
         """
-        job = self.server.job(self.policy, self.backend, lengths)
-        tokenizer = None if self.backend == "simulate" else self.engine.tokenizer
+        return self._answers((Item(*item) for item in items), window, template_args, lengths)
 
-        def paired(item: Item) -> tuple[Prompt, Request]:
-            prompt = item.prompt
+    def submit(
+        self,
+        prompt: Any,
+        params: SamplingParams | None = None,
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        length: int | None = None,
+    ) -> Handle:
+        """Start on one prompt, and return at once. It gets the answer that `generate` would give.
 
-            def encode(given: Prompt) -> list[int]:
-                nonlocal prompt
-                prompt, args = item.prepare(given), {**(template_args or {}), **item.template_args}
-                return tokenizer.encode(prompt, args) if tokenizer else approximate_tokens(prompt)
+        length: where `replay` and `simulate` end it.
+        """
+        self._check_lengths(length)
+        request = self._request(Item(0, prompt, params or SamplingParams()), template_args)
+        request.streamed = True
+        return Handle(self._core, request, length)
 
-            request = encoded_request(item.id, prompt, encode, item.params, item.draws)
-            return prompt, request
+    def close(self) -> None:
+        """End what is unanswered with an error, and free the model's memory."""
+        self._core.close()
+        if isinstance(self.server, Replicas):
+            self.server.close()
+        self.engine.unload()
 
-        pairs = (paired(Item(*item)) for item in items)
-        if self.predictor and self.policy.uses_forecasts:
-            requests = self.predictor.forecasting(cast(Job, job), self.engine, pairs)
-        else:
-            requests = (request for _, request in pairs)
-        return map(self._output, job.run(requests, window))
+    def _answers(
+        self,
+        items: Iterable[Item],
+        window: int | None,
+        template_args: Mapping[str, Any] | None,
+        lengths: Mapping[int, int] | None,
+    ) -> Iterator[Output]:
+        self._check_lengths(lengths)
+        if window is not None and window < 1:
+            raise UserError(f"window must be above 0, not {window}")
+        indices: dict[int, int] = {}  # by request id, which must differ between calls too
+        unanswered: set[int] = set()
+
+        def request(item: Item) -> Request:
+            if item.id in unanswered:
+                raise UserError(f"two prompts have the index {item.id}; each needs its own")
+            made = self._request(item, template_args)
+            indices[made.id] = item.id
+            unanswered.add(item.id)
+            return made
+
+        def length(id: int) -> int | None:
+            if lengths is not None and indices[id] not in lengths:
+                raise UserError(f"there is no length for the prompt with the index {indices[id]}")
+            return None if lengths is None else lengths[indices[id]]
+
+        def output(done: Request) -> Output:
+            unanswered.remove(index := indices.pop(done.id))
+            return Output.of(done, index)
+
+        requests = list(map(request, items)) if isinstance(items, list) else map(request, items)
+        return (output(done) for done in answers(Channel(self._core), requests, length, window))
+
+    def _request(self, item: Item, template_args: Mapping[str, Any] | None) -> Request:
+        prompt, args = item.prompt, {**(template_args or {}), **item.template_args}
+
+        def encode(given: Prompt) -> list[int]:
+            nonlocal prompt
+            prompt = item.prepare(given)
+            return (
+                self._tokenizer.encode(prompt, args)
+                if self._tokenizer
+                else approximate_tokens(prompt)
+            )
+
+        draws = item.id if item.draws is None else item.draws
+        request = encoded_request(next(self._ids), prompt, encode, item.params, draws)
+        request.prompt = prompt
+        return request
+
+    def _check_lengths(self, lengths: object) -> None:
+        if lengths is None and self.backend != "live":
+            raise UserError(f"the {self.backend} backend needs a recorded length for each prompt")
 
     def _all(
         self,
@@ -177,24 +234,10 @@ class LLM:
         for name, values in (("sampling params", each), ("lengths", lengths)):
             if values is not None and len(values) != len(prompts):
                 raise UserError(f"{len(values)} {name} were given for {len(prompts)} prompts")
-        outputs = self.stream(
-            (Item(i, prompts[i], own, prepare=prepare) for i, own in enumerate(each)),
-            template_args=template_args,
-            lengths=None if lengths is None else dict(enumerate(lengths)),
-        )
+        items = [Item(i, prompts[i], own, prepare=prepare) for i, own in enumerate(each)]
+        by_index = None if lengths is None else dict(enumerate(lengths))
+        outputs = self._answers(items, None, template_args, by_index)
         return sorted(outputs, key=lambda output: output.index)
-
-    def _output(self, request: Request) -> Output:
-        assert request.finish_reason
-        tokens, text, params = request.response, "", request.params
-        if self.backend != "simulate" and tokens:
-            ended = tokens[-1] in self.server.eos and not params.ignore_eos
-            text = detokenized(self.engine.tokenizer, tokens[:-1] if ended else tokens, params.stop)
-        short = request.short_of_memory and request.finish_reason != "stop"
-        return Output(
-            request.id, text, tokens, request.finish_reason, request.prompt_len, request.error,
-            request.forecast, short,
-        )  # fmt: skip
 
 
 def _raw(value: Any) -> Prompt:

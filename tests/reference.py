@@ -5,15 +5,35 @@ import random
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from lpp.engine import Engine, EngineSpec, ModelSpec, make_request
-from lpp.scheduling import Continuous, Forecast, LengthAware, SequenceScheduling, Vanilla
+from lpp.engine import Engine, EngineSpec, ModelSpec, answers, make_request
+from lpp.scheduling import (
+    Continuous,
+    Forecast,
+    Gittins,
+    LeastServed,
+    LengthAware,
+    SequenceScheduling,
+    ShortestPredicted,
+    ShortestPrompt,
+    Vanilla,
+)
 
 POLICIES = [
     Vanilla(batch_size=3),
     SequenceScheduling(batch_size=2, cell=4),
     Continuous(),
-    LengthAware(quantum=2),
+    LengthAware(),
 ]
+EVERY_POLICY = {
+    "vanilla": Vanilla(batch_size=4),
+    "paper": SequenceScheduling(batch_size=3, group_size=10, cell=8),
+    "arrival": Continuous(),
+    "shortest_prompt": Continuous(order=ShortestPrompt()),
+    "least_served": Continuous(order=LeastServed(quantum=2)),
+    "shortest_predicted": Continuous(order=ShortestPredicted(patience_s=1e-3, quantum=3)),
+    "gittins": Continuous(order=Gittins()),
+    "lpp": LengthAware(),
+}
 
 
 def engine_for(name, dtype="float32", **spec):
@@ -49,5 +69,5 @@ def answer(engine, policy, prompts, params):
     requests = [make_request(i, prompt, params) for i, prompt in enumerate(prompts)]
     for request in requests:
         request.forecast = Forecast(2 + request.id)
-    list(engine.job(policy).run(requests))
+    list(answers(engine.core(policy), requests))
     return requests

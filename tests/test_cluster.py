@@ -82,7 +82,7 @@ def test_routing_prediction_and_each_chunk_of_a_prefill_take_time():
 def test_a_small_cache_evicts_a_prefix_from_its_end(kv_tokens, prefilled):
     arrivals = [Arrival(10.0 * i, [(token, 160)], 1, 1) for i, token in enumerate((1, 2, 1))]
     outcomes = one(kv_tokens=kv_tokens).run(arrivals, RoundRobin(), Continuous())
-    assert outcomes[2].prefilled == prefilled
+    assert 160 - outcomes[2].cached == prefilled
 
 
 @pytest.mark.parametrize("lengths", [(4,), (1, 7)], ids=["M/D/1", "M/G/1"])
@@ -110,8 +110,8 @@ def test_the_a6000_profile_gives_the_values_of_its_published_formulas():
 
 @settings
 class StepByStep(Continuous):
-    def schedule(self):
-        return replace(super().schedule(), horizon=1)
+    def schedule(self, limits):
+        return replace(super().schedule(limits), horizon=1)
 
 
 @pytest.mark.parametrize("seed", range(8))

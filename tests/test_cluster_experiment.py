@@ -35,7 +35,7 @@ def test_the_default_runs_every_router_and_is_then_cached(bench, tmp_path, monke
         assert row["mean_latency_s_ci"][0] <= row["mean_latency_s"] <= row["p99_latency_s"]
         assert (row["lengths"] == "oracle") == row["name"].endswith("_oracle")
         assert (row["predict_s"] > 0) == row["lengths"].startswith("resampled")
-    monkeypatch.setattr("lpp.experiments.routing.Parallel", None)
+    monkeypatch.setattr("lpp.experiments.serving.routing.Parallel", None)
     monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
     assert bench(*SMALL) == rows
 

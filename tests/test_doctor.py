@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from lpp.cli import main
-from lpp.engine import device
-from lpp.engine.kernels.cpu import CpuKernels
-from lpp.engine.kernels.plain import Kernels
 from lpp.errors import UserError
+from lpp.model import device
+from lpp.model.kernels.cpu import CpuKernels
+from lpp.model.kernels.plain import Kernels
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 

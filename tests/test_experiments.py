@@ -13,12 +13,12 @@ from scripts import composed, run
 
 from lpp.data.datasets import DataSpec, load_splits
 from lpp.data.records import Query
-from lpp.engine.loop import Loop
+from lpp.engine import Core
 from lpp.errors import UserError
 from lpp.experiments.config import check
-from lpp.experiments.lengths import Sampler
 from lpp.experiments.main import CONF, main
-from lpp.experiments.scheduling import Bench
+from lpp.experiments.scheduling.bench import Bench
+from lpp.experiments.stages.lengths import LengthSampler
 from lpp.perception import load_predictor
 from lpp.perception.lora import Lora
 from lpp.perception.lora_paper import PaperLora
@@ -65,24 +65,24 @@ def test_a_bad_config_gets_one_line_before_a_model_loads(
 
 
 def test_stage_one_resumes_and_shares_one_prefill(tiny_llama, monkeypatch):
-    sampler = Sampler(engine_for(tiny_llama, max_rows=4), max_tokens=60, seed=0)
+    sampler = LengthSampler(engine_for(tiny_llama, max_rows=4), max_tokens=60, seed=0)
     queries, step, prefilled = (
         [Query(f"{i}: a prompt of some length") for i in range(6)],
-        Loop.step,
+        Core.step,
         [],
     )
 
-    def counted(loop, fail_at=None):
-        if loop.work.steps == fail_at:
+    def counted(core, fail_at=None):
+        if core.work.steps == fail_at:
             raise KeyboardInterrupt
-        finished = step(loop)
-        prefilled[:] = [loop.work.tokens - loop.work.samples]
+        finished = step(core)
+        prefilled[:] = [core.work.tokens - core.work.samples]
         return finished
 
-    monkeypatch.setattr(Loop, "step", lambda loop: counted(loop, fail_at=150))
+    monkeypatch.setattr(Core, "step", lambda core: counted(core, fail_at=150))
     with pytest.raises(KeyboardInterrupt):
         sampler.label(queries)
-    monkeypatch.setattr(Loop, "step", counted)
+    monkeypatch.setattr(Core, "step", counted)
     resumed = sampler.label(queries)
     prompts = [sampler.engine.tokenizer.encode(query.prompt) for query in queries]
     assert (
@@ -95,7 +95,7 @@ def test_stage_one_resumes_and_shares_one_prefill(tiny_llama, monkeypatch):
 def test_a_changed_model_or_setting_never_reuses_lengths(tmp_path):
     def lengths(max_tokens):
         return (
-            Sampler(engine_for(str(tmp_path / "model")), max_tokens, 0)
+            LengthSampler(engine_for(str(tmp_path / "model")), max_tokens, 0)
             .label([Query("hi")])[0]
             .lengths
         )
@@ -209,7 +209,7 @@ def test_peers_do_the_same_work_and_missing_ones_are_named(small, tmp_path, caps
 
 
 def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeypatch):
-    monkeypatch.setattr(Sampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
+    monkeypatch.setattr(LengthSampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
     for kind in (Lora, PaperLora, Probe):
         monkeypatch.setattr(kind, "fit", lambda *_: pytest.fail("it trained a predictor"))
     rows = run("bench_schedule", tmp_path, "+exp=ablation", "backend=simulate", "data.limit=16")

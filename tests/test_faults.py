@@ -16,8 +16,8 @@ from scripts import run as run_script
 
 from lpp import LLM, SamplingParams
 from lpp.data.datasets import BUNDLED
-from lpp.engine import host_memory
 from lpp.errors import UserError
+from lpp.model import host_memory
 from lpp.perception import load_predictor
 from lpp.scheduling import Continuous, LengthAware
 from lpp.settings import cache_dir
@@ -193,7 +193,7 @@ def test_a_containers_or_slurms_limit_is_kept(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 def test_the_kv_cache_fits_under_ulimit(tiny_llama):
     code = f"""
-import resource, psutil, lpp.engine.runner, lpp.engine.kernels.cpu
+import resource, psutil, lpp.engine.runner, lpp.model.kernels.cpu
 from lpp import LLM, SamplingParams
 resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (1 << 30)] * 2)
 outputs = LLM({tiny_llama!r}, device="cpu").generate(["a", "b"], SamplingParams(max_tokens=2))
@@ -216,7 +216,7 @@ def test_a_damaged_cache_is_rebuilt(small, tmp_path, monkeypatch):
 
 def test_a_damaged_kernel_is_compiled_again_in_a_private_folder(tmp_path):
     (tmp_path / "own.py").write_text(
-        "from lpp.engine.kernels.compiling import kernel\n"
+        "from lpp.model.kernels.compiling import kernel\n"
         "double = kernel()(lambda x: 2 * x)\n"
         "print([double(2), sum(double.stats.cache_hits.values())])"
     )

@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from reference import engine_for, random_prompts
 
-from lpp.engine.batch import Batch
-from lpp.engine.graphs import DecodeInputs
-from lpp.engine.kernels.cpu import CpuKernels
-from lpp.engine.kernels.plain import Kernels
+from lpp.model.batch import Batch
+from lpp.model.graphs import DecodeInputs
+from lpp.model.kernels import cpu_matmul
+from lpp.model.kernels.cpu import CpuKernels, PackedLinear, StreamedLinear
+from lpp.model.kernels.plain import Kernels
+from lpp.model.torch_private import cpu_has_bfloat16
 from lpp.scheduling import BlockPool, Request, Step
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,7 +30,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
         ("triton", GPU, torch.float16),
         pytest.param(("triton", "cuda", torch.bfloat16), marks=pytest.mark.cuda),
     ],
-    ids=str,
+    ids=lambda case: "-".join(map(str, case)).replace("torch.", ""),
 )
 def fast(request):
     kind, device, dtype = request.param
@@ -36,7 +38,7 @@ def fast(request):
     if kind == "numba":
         return CpuKernels(), torch.device(device), dtype
     pytest.importorskip("triton")
-    from lpp.engine.kernels.cuda import CudaKernels
+    from lpp.model.kernels.cuda import CudaKernels
 
     return CudaKernels(), torch.device(device), dtype
 
@@ -108,14 +110,20 @@ def test_element_wise_kernels(fast):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (578, 32), (72, 100)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_packed_weights(inputs, outputs, dtype):
+@pytest.mark.parametrize("kernel", ["onednn-float32", "onednn-bfloat16", "numba-bfloat16"])
+def test_packed_weights(inputs, outputs, kernel):
+    library, dtype = kernel.split("-")
+    kind, dtype = {"onednn": PackedLinear, "numba": StreamedLinear}[library], getattr(torch, dtype)
+    if dtype == torch.bfloat16 and not cpu_has_bfloat16():
+        pytest.skip("needs AVX-512 BF16")
+    if kind is StreamedLinear and outputs % cpu_matmul.PANEL:
+        pytest.skip("it takes whole panels only")
     torch.manual_seed(0)
     weight, bias = (
         (torch.randn(outputs, inputs) / inputs**0.5).to(dtype),
         torch.randn(outputs).to(dtype),
     )
-    linear = CpuKernels().linear(weight, bias)
+    linear = kind(weight, bias)
     for rows in (*range(1, 18), 193, 400):
         x = torch.randn(rows, inputs).to(dtype)
         close(linear(x), F.linear(x.float(), weight.float(), bias.float()))
@@ -140,7 +148,7 @@ COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from lpp.engine.kernels import cuda
+from lpp.model.kernels import cuda
 
 half, index = "*bf16", "*i64"
 for kernel, arguments, constants in [

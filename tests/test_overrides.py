@@ -11,9 +11,9 @@ from scripts import command, rows_in
 from lpp import LLM
 from lpp.cluster import MistralA6000
 from lpp.engine import Engine
-from lpp.engine.loading import load_model
 from lpp.errors import UserError
-from lpp.experiments.lengths import Sampler
+from lpp.experiments.stages.lengths import LengthSampler
+from lpp.model.loading import load_model
 from lpp.perception import load_predictor
 from lpp.perception.lora import Lora
 from lpp.scheduling import Continuous
@@ -206,7 +206,7 @@ def test_repeats_need_no_experiment(tmp_path, no_model):
 
 
 def test_seeds_are_replicates_with_no_new_sampling_and_one_table(tmp_path, no_model, monkeypatch):
-    monkeypatch.setattr(Sampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
+    monkeypatch.setattr(LengthSampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
     command("bench_schedule", tmp_path, "-m", "seed=0,1,2", *SIMULATED)
     runs = [rows_in(tmp_path / str(seed))["paper"] for seed in range(3)]
     gains = [run["speedup"] for run in runs]
@@ -257,7 +257,7 @@ def test_a_split_batch_and_the_path_are_in_the_row_and_its_key(small, tmp_path, 
     row = command("bench_schedule", tmp_path / "a", *options)["vanilla"]
     # A row needs 4 blocks for its 37 + 24 tokens, and a spare one; there are 12.
     assert (row["n"], row["largest_batch"], row["split_ratio"]) == (4, 2, 1)
-    monkeypatch.setattr("lpp.engine.paths.can_fuse", lambda _: False)
+    monkeypatch.setattr("lpp.model.paths.can_fuse", lambda _: False)
     assert (
         command("bench_schedule", tmp_path / "b", *options)["vanilla"]["path"]
         == "paged"

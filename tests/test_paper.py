@@ -9,14 +9,12 @@ import pytest
 from scripts import composed
 
 from lpp.cli import main as lpp
-from lpp.engine import CostModel, Job
+from lpp.engine import Capacity, Core, CostModel, answers
 from lpp.engine.backends import Simulate
-from lpp.engine.job import Memory
-from lpp.engine.loop import Loop
 from lpp.experiments.main import execute
-from lpp.experiments.recording import Recorder
+from lpp.experiments.scheduling.recording import Recorder
 from lpp.reporting.results import Results
-from lpp.scheduling import Forecast, Limits, Request, SequenceScheduling
+from lpp.scheduling import Forecast, Request, SequenceScheduling
 
 BRIEF = [
     "+exp=paper",
@@ -85,7 +83,7 @@ def test_every_table_and_figure_is_made_logged_reused_and_redrawn(
     monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
     with monkeypatch.context() as patch:
         patch.setattr("lpp.experiments.preflight._estimate", lambda *_: None)
-        patch.setattr(Loop, "step", lambda _: pytest.fail("something was run again"))
+        patch.setattr(Core, "step", lambda _: pytest.fail("something was run again"))
         assert paper(tmp_path / "second", *options)[0].rows == results.rows
 
     (tmp_path / "seed_prompts_en.jsonl").write_text('{"instruction": "Be wild."}\n' * 3)
@@ -125,9 +123,13 @@ def test_an_oracle_is_not_set_beside_a_published_predictor(
 def test_a_timeline_worked_by_hand():
     """Two rows are predicted to take 2 tokens. One takes 1, and the other is cut off at 2 of 3."""
     recorder, cost = Recorder(), CostModel(origin="", step_s=1, token_s=0, kv_tokens=256)
-    backend = recorder.watch(Simulate(cost, {0: 1, 1: 3}))
-    job = Job(SequenceScheduling(binning=False), backend, Limits(), Memory(256))
-    list(job.run(Request(i, [i], 8, forecast=Forecast(2)) for i in (0, 1)))
+    backend = recorder.watch(Simulate(cost))
+    core = Core(SequenceScheduling(binning=False), backend, Capacity(256))
+    list(
+        answers(
+            core, [Request(i, [i], 8, forecast=Forecast(2)) for i in (0, 1)], [1, 3].__getitem__
+        )
+    )
     assert recorder.spans == {
         0: [("useful", 0, 1), ("wasted", 1, 2)],
         1: [("discarded", 0, 2), ("useful", 2, 5)],

@@ -7,9 +7,9 @@ from reference import POLICIES, answer, engine_for, greedy, random_prompts
 
 from lpp import SamplingParams
 from lpp.engine import ModelSpec
-from lpp.engine.kernels.cpu import CpuKernels
-from lpp.engine.kernels.plain import Kernels
-from lpp.engine.loading import load_model
+from lpp.model.kernels.cpu import CpuKernels
+from lpp.model.kernels.plain import Kernels
+from lpp.model.loading import load_model
 from lpp.scheduling import Continuous, SequenceScheduling
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

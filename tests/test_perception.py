@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM, BertConfig, BertModel
 
 from lpp import LLM, SamplingParams
 from lpp.data.records import Query
-from lpp.engine import Engine, ModelSpec, make_request
+from lpp.engine import Engine, ModelSpec, answers, make_request
 from lpp.errors import UserError
 from lpp.perception import load_predictor, train_predictor
 from lpp.perception import lora as full
 from lpp.perception.bert import Bert
 from lpp.perception.constant import Constant
+from lpp.perception.forecasters import forecaster_for
 from lpp.perception.len_token import LenToken
 from lpp.perception.lora import Lora
 from lpp.perception.lora_paper import REQUEST, PaperLora
@@ -167,7 +168,7 @@ def test_little_memory_and_float16_change_no_gradient(tiny_llama, tmp_path, monk
 
     roomy = losses("float32")
     assert roomy[-1] < 0.95 * roomy[0] and losses("float16") == pytest.approx(roomy, rel=0.01)
-    monkeypatch.setattr("lpp.engine.budget.usable_memory", lambda _: 1000)
+    monkeypatch.setattr("lpp.model.budget.usable_memory", lambda _: 1000)
     with caplog.at_level("INFO", "lpp"):
         assert losses("float32") == pytest.approx(roomy, rel=1e-4)
     assert "computed twice" in caplog.text
@@ -180,7 +181,7 @@ def test_predicting_leaves_generation_unchanged_even_when_it_fails(lora, tiny_ll
     predictor.predict(["hi"])
     assert llm.generate(random_prompts(), params) == before
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("lpp.engine.runner.sample", lambda *_: 1 / 0)
+        patch.setattr("lpp.engine.executor.sample", lambda *_: 1 / 0)
         predictor.predict(["hi"])
     assert llm.generate(random_prompts(), params) == before
 
@@ -227,8 +228,8 @@ def test_the_probe_reads_the_jobs_own_prefill(tiny_llama, probe):
     predictor, prompts = load_predictor(probe, engine), ["1 no", "2 ZZZZZZZZ", "1 no", "3 no, no"]
     params = SamplingParams(max_tokens=4, ignore_eos=True)
     requests = [make_request(i, engine.tokenizer.encode(p), params) for i, p in enumerate(prompts)]
-    job = engine.job(LengthAware())
-    list(job.run(predictor.forecasting(job, engine, zip(prompts, requests, strict=True))))
+    policy = LengthAware()
+    list(answers(engine.core(policy, "live", forecaster_for(predictor, policy, engine)), requests))
     assert predictor.work.tokens == 0
     for request, alone in zip(requests, predictor.predict(prompts), strict=True):
         np.testing.assert_allclose(request.forecast.cdf, alone.cdf, atol=1e-3)

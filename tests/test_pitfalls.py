@@ -6,7 +6,7 @@ import torch
 from reference import POLICIES, greedy, random_prompts
 
 from lpp import LLM, SamplingParams
-from lpp.engine import CostModel, make_request
+from lpp.engine import CostModel, answers, make_request
 from lpp.errors import UserError
 from lpp.scheduling import Forecast
 
@@ -125,7 +125,7 @@ def test_later_and_interleaved_calls_work_like_the_first(llm):
     expected = llm.generate(prompts, params)
     stream = llm.stream(zip(range(6), prompts, params, strict=True))
     outputs = [next(stream)]
-    llm.generate(["something else " * 9] * 3, SHORT)  # writes over the suspended job's cache
+    llm.generate(["something else " * 9] * 3, SHORT)
     assert sorted([*outputs, *stream], key=lambda output: output.index) == expected
 
 
@@ -138,7 +138,7 @@ def test_long_prompts_predicted_to_be_short_stay_within_memory(tiny_llama, polic
     requests = [make_request(i, [3 + i] * 200, params) for i in range(8)]
     for request in requests:
         request.forecast = Forecast(1)
-    assert [r.length for r in engine.job(policy).run(requests)] == [40] * 8
+    assert [r.length for r in answers(engine.core(policy), requests)] == [40] * 8
 
 
 def test_running_out_of_memory_shrinks_the_batch(llm, tiny_llama):

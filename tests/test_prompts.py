@@ -12,8 +12,8 @@ from lpp import LLM, SamplingParams
 from lpp.data.records import Query, Raw
 from lpp.engine import ModelSpec
 from lpp.engine.detokenizer import Detokenizer, detokenized
-from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError
+from lpp.model.tokenizer import Tokenizer
 from lpp.perception import load_predictor, train_predictor
 from lpp.perception.lora import Lora
 from lpp.perception.po import PerceptionOnly

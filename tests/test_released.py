@@ -53,7 +53,7 @@ def test_results_open_whole_and_are_drawn_again(expected):
 
 
 def test_cached_lengths_are_not_sampled_again(expected, monkeypatch):
-    monkeypatch.setattr(Engine, "job", lambda *_: pytest.fail("it sampled lengths"))
+    monkeypatch.setattr(Engine, "core", lambda *_: pytest.fail("it sampled lengths"))
     options = [*expected["setup"], "data.path=prompts.jsonl", "predictor=tfidf"]
     row = run("eval_perception", Path("again"), *options)["tfidf"]
     assert row["error"] == expected["rows"]["tfidf"]["error"]

@@ -10,10 +10,10 @@ import pytest
 from lpp import LLM
 from lpp.cluster.replicas import Replicas
 from lpp.data.records import Query
-from lpp.engine import Engine, EngineSpec, ModelSpec, make_request
+from lpp.engine import Engine, EngineSpec, ModelSpec, answers, make_request
 from lpp.errors import UserError
-from lpp.experiments.lengths import Sampler
-from lpp.scheduling import Continuous, SamplingParams
+from lpp.experiments.stages.lengths import LengthSampler
+from lpp.scheduling import SamplingParams
 
 ray = pytest.importorskip("ray")
 
@@ -30,8 +30,8 @@ def requests():
         yield make_request(i, [3 + (i % 3 + 7 * n) % 200 for n in range(size)], params)
 
 
-def answers(done):
-    return sorted((r.id, r.response, r.finish_reason, r.error) for r in done)
+def outcomes(done):
+    return sorted((r.id, r.response, r.text, r.finish_reason, r.error) for r in done)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def model(tiny_llama):
 
 @pytest.fixture(scope="module")
 def expected(model):
-    return answers(Engine(model, SPEC).job(Continuous()).run(requests()))
+    return outcomes(answers(Engine(model, SPEC).core(), requests()))
 
 
 @pytest.fixture(scope="module")
@@ -65,16 +65,22 @@ def test_the_api_gives_the_same_outputs_with_replicas(llm, model):
     assert "runner" not in vars(llm.engine)  # the driver loads no weights
 
 
+def test_replicas_stream_and_abort_beside_a_suspended_job(llm):
+    params = SamplingParams(max_tokens=40, ignore_eos=True)
+    expected = llm.generate(TEXTS, params)
+    suspended = llm.stream((i, text, params) for i, text in enumerate(TEXTS))
+    first = next(suspended)
+    endless = llm.submit("Go on", SamplingParams(max_tokens=900, ignore_eos=True))
+    next(iter(endless))
+    endless.cancel()
+    assert endless.result().finish_reason == "abort"
+    assert "".join(delta.text for delta in llm.submit(TEXTS[0], params)) == expected[0].text
+    assert sorted([first, *suspended], key=lambda output: output.index) == expected
+
+
 def test_two_replicas_give_the_single_engines_answers(replicas, expected):
-    assert answers(replicas.job(Continuous()).run(requests())) == expected
-    assert answers(replicas.job(Continuous()).run(requests(), window=3)) == expected
-
-
-def test_a_suspended_job_goes_on_after_another_has_run(replicas, expected):
-    suspended = replicas.job(Continuous()).run(requests())
-    done = [next(suspended) for _ in range(10)]
-    assert answers(replicas.job(Continuous()).run(requests())) == expected
-    assert answers([*done, *suspended]) == expected
+    assert outcomes(answers(replicas.core(), requests())) == expected
+    assert outcomes(answers(replicas.core(), requests(), window=3)) == expected
 
 
 def test_ray_listens_on_loopback_alone_and_runs_no_dashboard(replicas):
@@ -93,29 +99,29 @@ def test_what_cannot_work_is_refused_in_one_line(replicas, model, monkeypatch):
         LLM(model.name, replicas=0)
     with pytest.raises(UserError, match="999 replicas need a GPU each"):
         Replicas(model, EngineSpec(device="cuda"), 999)
-    with pytest.raises(UserError, match=r"^the replay backend needs a recorded length"):
-        list(replicas.job(Continuous(), "replay").run(requests()))
 
 
 def test_a_killed_replicas_requests_go_elsewhere_until_none_is_left(replicas, expected, caplog):
-    done = []
-    for request in replicas.job(Continuous()).run(requests()):
+    done, some = [], list(requests())
+    for request in some[::2]:  # these go on from what they have streamed
+        request.streamed = True
+    for request in answers(replicas.core(), some):
         done.append(request)
         if len(done) == 6:
             os.kill(replicas.facts[0].pid, signal.SIGKILL)
-    assert answers(done) == expected
+    assert outcomes(done) == expected
     assert "Replica 0 has died" in caplog.text
-    assert answers(replicas.job(Continuous()).run(requests())) == expected
+    assert outcomes(answers(replicas.core(), requests())) == expected
 
     os.kill(replicas.facts[1].pid, signal.SIGKILL)
     with pytest.raises(UserError, match="every replica has died"):
-        list(replicas.job(Continuous()).run(requests()))
+        list(answers(replicas.core(), requests()))
 
 
 def test_stage_1_samples_the_same_lengths_on_replicas(llm, model, monkeypatch, tmp_path):
     def label(replicas):
         monkeypatch.setenv("LPP_CACHE_DIR", str(tmp_path / str(replicas)))
-        sampler = Sampler(Engine(model, SPEC), max_tokens=60, seed=0, replicas=replicas)
+        sampler = LengthSampler(Engine(model, SPEC), max_tokens=60, seed=0, replicas=replicas)
         return sampler.label([Query(text) for text in TEXTS])
 
     llm.server.close()

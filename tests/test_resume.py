@@ -73,7 +73,7 @@ def with_a_full_disk(arguments, rows):
 def in_a_process(target, *args):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["lpp.engine.runner", "lpp.engine.kernels.cpu", "transformers.models.llama.modeling_llama"]
+        ["lpp.engine.runner", "lpp.model.kernels.cpu", "transformers.models.llama.modeling_llama"]
     )
     process = context.Process(target=target, args=args)
     process.start()

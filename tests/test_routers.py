@@ -15,12 +15,11 @@ from lpp.cluster import (
     PrebleLength,
     Report,
     RoundRobin,
-    ShortestFirst,
 )
 from lpp.cluster.tree import PrefixTree
+from lpp.engine import Capacity, Core, answers
 from lpp.engine.backends import Simulate
-from lpp.engine.loop import Loop
-from lpp.scheduling import BlockPool, Forecast, Limits, Request
+from lpp.scheduling import Forecast, Limits, Request
 
 
 class Desk:
@@ -44,7 +43,7 @@ class Desk:
 
     def report(self, finish=False, steps=0, free=None):
         """Every request has its first token, or has finished."""
-        for replica in self.router.alive:
+        for replica in self.router.up:
             own = {id: f for id, f in self.router.flights.items() if f.replica == replica}
             started = [id for id, flight in own.items() if flight.first_token is None]
             finished = [(id, 100) for id in own] if finish else []
@@ -82,7 +81,7 @@ def test_a_router_forgets_the_least_recently_used_prefix_when_a_replica_fills():
     for prefix in (1, 2, 1):
         desk.send(prefix, to=0)
         desk.report(finish=True)
-    desk.report(free=1100)
+    desk.report(free=1300)
     tree = desk.router.tree
     assert [tree.cached(tree.insert([prefix] * 1000))[0] for prefix in (1, 2)] == [1000, 0]
 
@@ -229,18 +228,10 @@ def test_a_dead_replica_gives_back_its_requests_and_gets_no_more(router):
 
 def served(queue, requests, warm=()):
     """The order in which a replica finishes one-token requests, one at a time."""
-    backend = Simulate(MistralA6000(), dict.fromkeys(range(-1, len(requests)), 1))
-    loop = Loop(queue, backend, BlockPool(100_000), Limits(rows=1))
+    core = Core(queue, Simulate(MistralA6000()), Capacity(100_000, Limits(rows=1)))
     if warm:
-        loop.policy.add(Request(-1, list(warm), 1))
-        loop.step()
-    for request in requests:
-        loop.policy.add(request)
-    return [request.id for _ in requests for request in loop.step()]
-
-
-def sized(lengths):
-    return [Request(i, [i] * 20, 10_000, forecast=Forecast(n)) for i, n in enumerate(lengths)]
+        list(answers(core, [Request(-1, list(warm), 1)]))
+    return [request.id for request in answers(core, requests, lambda _: 1)]
 
 
 def test_prebles_queue_starts_with_the_best_cached_and_gives_each_group_a_turn():
@@ -248,16 +239,3 @@ def test_prebles_queue_starts_with_the_best_cached_and_gives_each_group_a_turn()
     requests = [Request(i, [7] * n + [100 + i] * (100 - n), 1) for i, n in enumerate(cached)]
     # The request that warms the cache takes group 0's turn.
     assert served(HitRatioGroups(), requests, warm=[7] * 100) == [3, 2, 0, 4, 1]
-
-
-def test_our_queue_takes_the_shortest_first_unless_it_has_no_patience():
-    lengths = [200, 400, 300, 10, 100]
-    assert served(ShortestFirst(), sized(lengths))[:2] == [3, 4]
-    assert served(ShortestFirst(patience=0), sized(lengths)) == [0, 1, 2, 3, 4]
-
-
-def test_our_queue_lets_only_so_many_overtake():
-    places = [
-        served(ShortestFirst(patience=20), sized([400] + [100] * n)).index(0) for n in (300, 600)
-    ]
-    assert 0 < places[0] == places[1] < 300

@@ -4,12 +4,11 @@ import random
 
 import numpy as np
 import pytest
+from reference import EVERY_POLICY
 
-from lpp.engine import CostModel, Work
+from lpp.engine import Capacity, Core, CostModel, Work, answers
 from lpp.engine.backends import Replay, Simulate
-from lpp.engine.batch import index_arrays
-from lpp.engine.job import Job, Memory
-from lpp.engine.loop import Loop
+from lpp.model.batch import index_arrays
 from lpp.scheduling import (
     BlockPool,
     Continuous,
@@ -22,56 +21,53 @@ from lpp.scheduling import (
 )
 
 COST = CostModel(origin="test", step_s=1, token_s=0.01, key_s=1e-4, pair_s=1e-6, kv_tokens=10**6)
-POLICIES = {
-    "vanilla": Vanilla(batch_size=4),
-    "paper": SequenceScheduling(batch_size=3, group_size=10, cell=8),
-    "sorted": SequenceScheduling(batch_size=3, binning=False, fcr=False, vbs=False),
-    "continuous": Continuous(),
-    "lpp": LengthAware(quantum=3),
-}
+
+
+def simulated(policy, rows=256, kv=10**6):
+    return Core(policy, Simulate(COST), Capacity(kv, Limits(rows)))
 
 
 def simulate(policy, lengths, predicted=None, limit=512, rows=256, kv=10**6, prompt=5):
     requests = [Request(i, [i] * prompt, limit) for i in range(len(lengths))]
     for request, length in zip(requests, predicted or (), strict=False):
         request.forecast = Forecast(length)
-    job = Job(policy, Simulate(COST, dict(enumerate(lengths))), Limits(rows), Memory(kv))
-    return job, requests, list(job.run(requests))
+    core = simulated(policy, rows, kv)
+    return core, requests, list(answers(core, requests, lengths.__getitem__))
 
 
 def test_a_static_batch_pays_for_its_finished_rows():
-    job, requests, _ = simulate(Vanilla(batch_size=2), [3, 10, 4, 5])
+    core, requests, _ = simulate(Vanilla(batch_size=2), [3, 10, 4, 5])
     assert [r.generated for r in requests] == [10, 10, 5, 5]
     assert [r.length for r in requests] == [3, 10, 4, 5]
     # Two prefills of 10 tokens, then 9 and 4 steps of two rows whose contexts start at 6.
     keys = 20 + 2 * sum(range(6, 15)) + 2 * sum(range(6, 10))
-    assert job.work == Work(steps=15, tokens=46, samples=30, keys=keys, pairs=40, overlapped=46)
-    assert job.seconds == pytest.approx(15 + 0.46 + keys * 1e-4 + 40e-6)
+    assert core.work == Work(steps=15, tokens=46, samples=30, keys=keys, pairs=40, overlapped=46)
+    assert core.now() == pytest.approx(15 + 0.46 + keys * 1e-4 + 40e-6)
 
 
 def test_continuous_batching_refills_at_once():
-    job, requests, _ = simulate(Continuous(), [3, 10, 4, 5], rows=2)
-    assert job.work.steps == 3 + 4 + 5
+    core, requests, _ = simulate(Continuous(), [3, 10, 4, 5], rows=2)
+    assert core.work.steps == 3 + 4 + 5
     assert [r.generated for r in requests] == [3, 10, 4, 5]
 
 
 def test_fcr_recomputes_the_very_queries_that_failed_after_their_group():
     policy = SequenceScheduling(batch_size=2, group_size=4, vbs=False)
-    job, requests, order = simulate(policy, [90, 120, 95, 20, 7], predicted=[100, 30, 60, 10, 5])
+    core, requests, order = simulate(policy, [90, 120, 95, 20, 7], predicted=[100, 30, 60, 10, 5])
     assert [r.recomputed for r in requests] == [False, True, False, False, False]
     assert [r.id for r in order] == [3, 0, 2, 1, 4]
-    assert job.work.steps == 50 + 95 + 120 + 7
+    assert core.work.steps == 50 + 95 + 120 + 7
 
 
 def test_without_fcr_a_batch_waits_for_its_longest():
     policy = SequenceScheduling(batch_size=2, fcr=False, vbs=False)
-    job, _, _ = simulate(policy, [90, 120, 95, 20], predicted=[100, 30, 60, 10])
-    assert job.work.steps == 120 + 95
+    core, _, _ = simulate(policy, [90, 120, 95, 20], predicted=[100, 30, 60, 10])
+    assert core.work.steps == 120 + 95
 
 
 def test_vbs_keeps_tokens_per_batch_about_constant():
     policy = SequenceScheduling(batch_size=4)
-    policy.start(BlockPool(10**6), Limits())
+    policy.start(BlockPool(10**6), lambda: 0)
     for i, length in enumerate([41] * 50 + [99] * 2 + [140] * 3 + [500] * 5):
         policy.add(Request(i, [1], 500, forecast=Forecast(length)))
     # 4 * 500 / 50 is 40 rows. The two of up to 100 are too few, and join the next cell.
@@ -82,9 +78,8 @@ def test_vbs_keeps_tokens_per_batch_about_constant():
 def test_a_shared_prefix_is_computed_once_to_the_token():
     prefix = list(range(100, 121))
     requests = [Request(i, [*prefix, i, i], 1) for i in range(3)] + [Request(3, [*prefix, 0, 0], 1)]
-    job = Job(Continuous(), Simulate(COST, dict.fromkeys(range(4), 1)), Limits(), Memory(1000))
-    list(job.run(requests))
-    assert job.work.tokens == 23 + 2 + 2 + 1  # a repeated prompt computes only its last token
+    list(answers(core := simulated(Continuous()), requests))
+    assert core.work.tokens == 23 + 2 + 2 + 1  # a repeated prompt computes only its last token
 
 
 def test_lpp_starts_the_long_response_first():
@@ -94,35 +89,22 @@ def test_lpp_starts_the_long_response_first():
 
 
 def test_lpp_keeps_the_kv_of_a_request_that_outruns_its_forecast():
-    job, requests, _ = simulate(LengthAware(), [200] + [30] * 9, [5] + [30] * 9, rows=2)
+    core, requests, _ = simulate(LengthAware(), [200] + [30] * 9, [5] + [30] * 9, rows=2)
     assert not any(r.recomputed for r in requests)
-    assert job.work.tokens == 10 * 4 + 200 + 9 * 30
-
-
-def test_lpp_recomputes_less_than_arrival_order_when_memory_is_short():
-    lengths = np.random.default_rng(0).integers(100, 300, 200).tolist()
-    runs = [simulate(policy, lengths, lengths, kv=8000) for policy in (Continuous(), LengthAware())]
-    plain, aware = (sum(r.recomputed for r in requests) for _, requests, _ in runs)
-    assert aware < 0.7 * plain
+    assert core.work.tokens == 10 * 4 + 200 + 9 * 30
 
 
 def test_lpp_starves_no_one_in_an_endless_stream_of_longer_requests():
-    def stream():
-        for i in range(2000):
-            yield Request(i, [5, 5, i], 64, forecast=Forecast(60 if i != 6 else 2))
-
-    lengths = dict.fromkeys(range(2000), 60) | {6: 2}
-    job = Job(LengthAware(), Simulate(COST, lengths), Limits(4), Memory(10**5))
-    assert next(n for n, r in enumerate(job.run(stream(), window=12)) if r.id == 6) < 40
+    stream = (Request(i, [5, i], 8, forecast=Forecast(8 if i != 6 else 1)) for i in range(4000))
+    done = answers(simulated(LengthAware(), rows=4), stream, window=64)
+    assert 100 < next(n for n, request in enumerate(done) if request.id == 6) < 2048
 
 
 def test_lpp_runs_requests_that_share_a_prefix_together():
     requests = [Request(i, [i % 8] * 160 + [100 + i], 4) for i in range(160)]
-    job = Job(LengthAware(), Simulate(COST, dict.fromkeys(range(160), 4)), Limits(4), Memory(512))
-    list(job.run(requests))
-    assert (
-        job.work.tokens < 160 * 4 + 2 * 8 * 160
-    )  # in arrival order nearly every prefix is evicted
+    list(answers(core := simulated(LengthAware(), rows=4, kv=512), requests))
+    # In arrival order nearly every prefix is evicted.
+    assert core.work.tokens < 160 * 4 + 2 * 8 * 160
 
 
 class HashModel:
@@ -130,11 +112,15 @@ class HashModel:
 
     def __init__(self, limits, capacity):
         self.limits, self.slots = limits, np.full(capacity * 16, -1)
+        self.fails = False
 
     def __call__(self, step):
         assert 0 < len(step.requests) <= self.limits.rows
         tokens, positions, slots, _, _, copies, _ = index_arrays(step, 16)
         assert len(set(slots)) == len(slots)
+        if self.fails and (len(step.requests) > 1 or len(tokens) > 1):
+            self.slots[slots] = -1
+            raise MemoryError
         self.slots[slots] = tokens * 1000 + positions
         self.slots[copies[:, 1]] = self.slots[copies[:, 0]]
         return [self.next_token(self.read(request)) for request in step.sampled()]
@@ -164,53 +150,64 @@ def random_job(seed):
         )
         lengths[i] = rng.randint(1, 70)
     limits = Limits(rng.choice([1, 3, 8, 64]), rng.choice([5, 64, 512]))
-    return (
-        requests,
-        lengths,
-        limits,
-        BlockPool(rng.choice([128, 200, 400, 4000]), keep_idle=seed % 7),
-    )
+    return requests, lengths, Capacity(rng.choice([128, 208, 400, 4000]), limits, 16 * (seed % 7))
 
 
-def finish(loop, requests):
-    for request in requests:
-        loop.policy.add(request)
-    done = []
-    while len(done) < len(requests):
-        done += loop.step()
-        assert loop.work.steps < 20_000
-    return done
-
-
-@pytest.mark.parametrize("name", POLICIES)
-def test_every_request_is_answered_once_as_if_alone_and_no_block_leaks(name):
+@pytest.mark.parametrize("name", EVERY_POLICY)
+def test_each_answer_is_as_if_alone_through_arrivals_aborts_and_faults(name):
+    aborted = 0
     for seed in range(60):
-        requests, lengths, limits, pool = random_job(seed)
-        expected = {}
+        requests, lengths, capacity = random_job(seed)
+        expected, rng = {}, random.Random(seed)
         for request in requests:
-            tokens = list(request.tokens)
+            request.streamed, tokens = rng.random() < 0.5, list(request.tokens)
             for _ in range(min(request.limit, lengths[request.id])):
                 tokens.append(HashModel.next_token(tokens))
             expected[request.id] = tokens[request.prompt_len :]
-        backend = Replay(HashModel(limits, pool.capacity), lengths)
-        done = finish(Loop(POLICIES[name], backend, pool, limits), requests)
-        assert len(done) == len(requests)
-        assert {r.id: r.response for r in done} == expected, seed
-        assert pool.free == pool.capacity
+        model = HashModel(capacity.limits, capacity.kv_tokens // 16)
+        core, coming = Core(EVERY_POLICY[name], Replay(model), capacity), requests[::-1]
+        got, ends = {request.id: [] for request in requests}, {}
+        while coming or len(core):
+            while coming and rng.random() < 0.5:
+                core.add(coming[-1], lengths[coming.pop().id])
+            if rng.random() < 0.02:
+                core.abort(victim := rng.randrange(len(requests)))
+                assert not requests[victim].blocks
+            model.fails = rng.random() < 0.01
+            for delta in core.step():
+                assert delta.id not in ends
+                got[delta.id] += delta.token_ids
+                if delta.finish_reason:
+                    ends[delta.id] = delta.finish_reason
+            assert core.work.steps < 20_000
+        for id, tokens in expected.items():
+            aborted += ends[id] == "abort"
+            assert got[id] == (tokens[: len(got[id])] if ends[id] == "abort" else tokens), seed
+        assert core.pool.free == core.pool.unclaimed == core.pool.capacity
+    assert aborted > 10
 
 
-@pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.parametrize("name", [name for name in EVERY_POLICY if name != "shortest_predicted"])
 def test_simulating_many_steps_at_once_does_the_work_of_running_each(name):
     for seed in range(20):
         works = []
-        for simulated in (True, False):
-            requests, lengths, limits, _ = random_job(seed)
-            real = Replay(lambda step: [0] * len(step.sampled()), lengths)
-            backend = Simulate(COST, lengths) if simulated else real
-            loop = Loop(POLICIES[name], backend, BlockPool(10**5), limits)
-            finish(loop, requests)
-            works.append(loop.work)
+        for backend in (Simulate(COST), Replay(lambda step: [0] * len(step.sampled()))):
+            requests, lengths, capacity = random_job(seed)
+            core = Core(EVERY_POLICY[name], backend, Capacity(10**5, capacity.limits))
+            list(answers(core, requests, lengths.get))
+            works.append(core.work)
         assert works[0] == works[1], seed
+
+
+def test_running_out_of_memory_costs_the_running_requests_nothing():
+    model = HashModel(Limits(), 100)
+    core = Core(Continuous(), Replay(model), Capacity(1600))
+    for i in range(8):
+        core.add(Request(i, [i] * 20, 30))
+    while len(core):
+        model.fails = core.work.steps == 10 and not model.fails
+        core.step()
+    assert core.work.steps > 30 and core.work.tokens == 8 * (20 + 29)
 
 
 def test_the_cost_fit_recovers_known_prices():

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lpp.data.datasets import VICUNA
 from lpp.engine import Engine, ModelSpec
-from lpp.engine.budget import GPU_STEP, divide
-from lpp.engine.loading import count_parameters
-from lpp.experiments.lengths import Sampler
+from lpp.experiments.stages.lengths import LengthSampler
+from lpp.model.budget import GPU_STEP, divide
+from lpp.model.loading import count_parameters
 from lpp.perception.activations import micro_batch, saved_bytes
 from lpp.perception.lora import Lora
 from lpp.perception.lora_paper import PaperLora
@@ -47,8 +47,10 @@ def test_prompts_get_the_tokens_that_the_authors_gave_them(vicuna):
 
 
 def test_the_whole_of_the_papers_scale(vicuna, paper_files, tmp_path, caplog, monkeypatch):
-    sampled, sample = [], Sampler._sample
-    monkeypatch.setattr(Sampler, "_sample", lambda s, p: sampled.append(len(p)) or sample(s, p))
+    sampled, sample = [], LengthSampler._sample
+    monkeypatch.setattr(
+        LengthSampler, "_sample", lambda s, p: sampled.append(len(p)) or sample(s, p)
+    )
     options = ["+exp=ablation", "scale=paper", "max_tokens=12", "data.limit=20", "scale.epochs=1"]
     with caplog.at_level(logging.INFO):
         rows = command("bench_schedule", tmp_path / "out", *options, "experiment.group_sizes=[16]")
@@ -90,7 +92,7 @@ def test_a_simulation_reads_with_the_stand_in_model(tiny_llama, paper_files, tmp
         assert model.name != VICUNA
         return count_parameters(model)
 
-    monkeypatch.setattr("lpp.engine.loading.count_parameters", no_vicuna)
+    monkeypatch.setattr("lpp.model.loading.count_parameters", no_vicuna)
     options = ["+exp=ablation", "scale=paper", "backend=simulate"]
     rows = command(
         "bench_schedule", tmp_path / "a", *options, "predictor=probe", f"data.proxy={tiny_llama}"
@@ -126,9 +128,9 @@ def test_the_kv_budget(gigabytes, weights, whole_rows):
     activations = budget.limits.tokens * 2 * (3 * 4096 + 3 * 11008)
     logits = budget.limits.rows * 32000 * (2 + 4 + 4)
     assert (
-        budget.kv_tokens + budget.aside_tokens
+        budget.kv_tokens + budget.side_tokens
     ) * TOKEN_BYTES + activations + logits < 0.95 * room
-    assert budget.aside_tokens > MAX_TOKENS + 16
+    assert budget.side_tokens > MAX_TOKENS + 16
     # At 24 GB: 9.27 GiB are free, 7/8 of that holds 16,609 tokens, and 7/8 of those are the job's.
     assert budget.kv_tokens // (64 + 512) == whole_rows
 
@@ -140,7 +142,7 @@ def test_training_fits_every_card(kind, monkeypatch):
         empty = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**shape), dtype=torch.bfloat16
         )
-    monkeypatch.setattr("lpp.engine.loading.load_model", lambda *_: empty.to_empty(device="cpu"))
+    monkeypatch.setattr("lpp.model.loading.load_model", lambda *_: empty.to_empty(device="cpu"))
     predictor = kind()
     predictor.bind(Engine(ModelSpec(name="")), 512)
     model, ids = predictor.with_lora(0).train(), torch.zeros(1, 8, dtype=torch.long)

@@ -7,4 +7,5 @@ key_s: 6.29e-07
 pair_s: 8.806e-08
 overlap_s: 0.000175
 kv_tokens: 335778
+idle_tokens: 65536
 parameters: 106202880

@@ -7,7 +7,7 @@ defaults:
   - _self_
 
 experiment:
-  _target_: lpp.experiments.ablation.Ablation
+  _target_: lpp.experiments.scheduling.ablation.Ablation
   repeats: 1
   probe:
     reader: null # the generating model, whose prefill it shares

@@ -1,4 +1,4 @@
 # @package _global_
 experiment:
-  _target_: lpp.experiments.calibration.Calibration
+  _target_: lpp.experiments.scheduling.calibration.Calibration
   authors: false

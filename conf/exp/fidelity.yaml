@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 experiment:
-  _target_: lpp.experiments.fidelity.Fidelity
+  _target_: lpp.experiments.scheduling.fidelity.Fidelity
   probe:
     reader: null # the generating model, whose prefill it shares
   batch_sizes: [4, 8, 16, 32, 64, 128, 256]

@@ -11,7 +11,7 @@ defaults:
   - _self_
 
 experiment:
-  _target_: lpp.experiments.paper.Reproduction
+  _target_: lpp.experiments.paper.reproduction.Reproduction
   repeats: 3
   probe:
     reader: null # the generating model, whose prefill it shares

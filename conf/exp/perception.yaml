@@ -12,7 +12,7 @@ defaults:
   - /predictor@experiment.predictors.probe: probe
 
 experiment:
-  _target_: lpp.experiments.perception.Perception
+  _target_: lpp.experiments.perception.scores.Perception
   advance:
     models: [HuggingFaceTB/SmolLM2-135M-Instruct, HuggingFaceTB/SmolLM2-360M-Instruct]
     limit: 175

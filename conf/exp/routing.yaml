@@ -3,12 +3,12 @@ defaults:
   - /router: peers # or router=ablation, or router=[preble,lpp]
 
 experiment:
-  _target_: lpp.experiments.routing.Routing
+  _target_: lpp.experiments.serving.routing.Routing
   cost: { _target_: lpp.cluster.MistralA6000 }
   replicas: 8
   kv_tokens: null # of each replica; null takes the cost model's
   workload:
-    _target_: lpp.experiments.routing_workloads.Paper
+    _target_: lpp.experiments.serving.workloads.Paper
     seconds: 30
     prefixes: 10
     prefix_tokens: 1900

@@ -13,7 +13,7 @@ data:
 experiment:
   kv_tokens: 32768
   workload:
-    _target_: lpp.experiments.routing_workloads.Prompts
+    _target_: lpp.experiments.serving.workloads.Prompts
     seconds: 120
     prefix_tokens: null # 1,900 before our data sets, and none before your own prompts
     # 26 of SmolLM2-360M's 32 layers, and MiniLM, against Mistral-7B. TF-IDF is priced as MiniLM.

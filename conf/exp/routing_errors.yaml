@@ -5,4 +5,4 @@ defaults:
   - override /predictor: bert
 
 experiment:
-  _target_: lpp.experiments.routing_forecasts.Errors
+  _target_: lpp.experiments.serving.forecasts.Errors

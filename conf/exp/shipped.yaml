@@ -9,4 +9,4 @@ defaults:
 
 use_shipped: false
 experiment:
-  _target_: lpp.experiments.training.Shipping
+  _target_: lpp.experiments.perception.training.Shipping

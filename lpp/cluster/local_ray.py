@@ -26,12 +26,14 @@ def connect() -> Any:
             raise UserError(f"cannot join the Ray cluster at {address}: {cause}") from error
         return ray
 
-    # Ray has no public switch for either of these. Without the first, it finds its address by a
-    # route to a public one, and listens on every interface.
+    # Ray has no public switch for either. Without the first, it finds its address by a route to a
+    # public one, and listens on every interface. Even with the dashboard and usage reporting off,
+    # the second asks cloud metadata addresses. `pyproject.toml` bounds Ray's version for these.
     os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    # Even with the dashboard and usage reporting off, this server asks cloud metadata addresses.
-    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+    with (
+        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray._private.node.Node, "start_api_server"),
+    ):
         ray.init(
             "local",
             include_dashboard=False,

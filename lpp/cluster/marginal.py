@@ -23,13 +23,12 @@ class MarginalCost(Router):
     Memory: once the predicted KV demand nears the capacity, requests queue for it.
 
     prefixes: without it, every cache is taken to be empty.
-    followers, lodgers: how many requests split the price of a new copy of a prefix, for each one
-        in flight that the copy would have. Followers split its prefill, which is paid once, and
-        lodgers its memory, which goes on.
-    outlive: a response is expected to go on for at least this share of what it has generated.
-    backlog: the weight of prefill that is still ahead, which holds up later arrivals too.
-    knee: the predicted KV demand, as a share of the capacity, from which memory has a price.
-    queueing, rent: the weights of its own wait for memory, and of the others' for what it holds.
+    prefill_sharers, memory_sharers: how many requests split the prefill, and the memory, of a new
+        copy of a prefix, for each one in flight that the copy would have.
+    least_remainder: a response is expected to go on for at least this share of its tokens so far.
+    backlog_weight: the weight of prefill that is still ahead, which holds up later arrivals too.
+    memory_threshold: the share of the KV capacity from which predicted demand has a price.
+    waiting_weight, holding_weight: of its own wait for memory, and of others' for what it holds.
     cheap_s: a forecast that costs more than this is asked for only while memory is short. Until
         requests queue, it saves less time than it takes.
     """
@@ -37,13 +36,13 @@ class MarginalCost(Router):
     uses_forecasts: ClassVar[bool] = True
 
     prefixes: bool = True
-    followers: NonNegative = 1.0
-    lodgers: NonNegative = 0.1
-    outlive: Share = 0.3
-    backlog: NonNegative = 2.0
-    knee: NonNegative = 0.7
-    queueing: NonNegative = 1.0
-    rent: NonNegative = 2.0
+    prefill_sharers: NonNegative = 1.0
+    memory_sharers: NonNegative = 0.1
+    least_remainder: Share = 0.3
+    backlog_weight: NonNegative = 2.0
+    memory_threshold: NonNegative = 0.7
+    waiting_weight: NonNegative = 1.0
+    holding_weight: NonNegative = 2.0
     cheap_s: NonNegative = 0.0005
 
     def start(self, replicas: int, kv_tokens: int, cost: CostModel) -> None:
@@ -67,23 +66,27 @@ class MarginalCost(Router):
             return np.bincount(replica, values, len(cached)).astype(float)
 
         generated = np.maximum(self._steps[replica] - began, 0)
-        left = np.maximum(lengths - generated, self.outlive * generated)
+        left = np.maximum(lengths - generated, self.least_remainder * generated)
         others, ahead = np.array(self.outstanding), np.array(self.unfilled)
         demand = (self.tree.pinned + total(generated + left / 2)) / self.kv_tokens
-        self._demand = float(demand.sum()) / len(self.alive)
+        self._demand = float(demand.sum()) / len(self.up)
         prefill, held = self._added(flight, self._demand)
 
-        added = self.backlog * ahead + prefill * (1 + others)
+        added = self.backlog_weight * ahead + prefill * (1 + others)
         keys = sizes + generated
         added += prices.KEY * total((keys + size) * np.minimum(left, length))
 
         share = (held + length / 2) / self.kv_tokens
-        pressure = np.maximum(demand + share - self.knee, 0)
-        steps = self.queueing * pressure * length
+        pressure = np.maximum(demand + share - self.memory_threshold, 0)
+        steps = self.waiting_weight * pressure * length
         steps += (
-            self.rent * np.minimum(pressure, 1) * share * others * max(length, self._mean_length)
+            self.holding_weight
+            * np.minimum(pressure, 1)
+            * share
+            * others
+            * max(length, self._mean_length)
         )
-        added += steps * (prices.STEP + prices.KEY * keys.sum() / len(self.alive))
+        added += steps * (prices.STEP + prices.KEY * keys.sum() / len(self.up))
         return self.least(added.tolist().__getitem__)
 
     def on_sent(self, flight: Flight) -> None:
@@ -115,14 +118,14 @@ class MarginalCost(Router):
         """On each replica, the request's share of new prefill, and of the KV of its prompt."""
         running = 1 / max(1, demand)  # the share of the requests in flight that memory admits
         # In a full cache, a copy is evicted before many have used it.
-        followers = max(self.lodgers, self.followers * max(0, 1 - demand) ** 2)
+        sharing = max(self.memory_sharers, self.prefill_sharers * max(0, 1 - demand) ** 2)
         prefill, held = [0.0] * len(self._steps), [0.0] * len(self._steps)
         base_prefill = base_held = 0.0
         for node in flight.leaf.upward():
             holders = node.holders if self.prefixes else {}
             each, tokens = running * sum(holders.values()) / (len(holders) + 1), len(node.tokens)
-            price = prices.prefill(node.start, node.end) / (1 + followers * each)
-            sharers = 1 + self.lodgers * each
+            price = prices.prefill(node.start, node.end) / (1 + sharing * each)
+            sharers = 1 + self.memory_sharers * each
             base_prefill, base_held = base_prefill + price, base_held + tokens / sharers
             for replica, users in holders.items():
                 prefill[replica] -= price

@@ -161,14 +161,14 @@ class Preble(Router):
         short, seconds = missed - self.unused[replica], 0.0
         for node in self.tree.victims(replica) if short > 0 else ():
             if prefix := self._prefixes.get(node):
-                use = prefix.requests / len(prefix.owners) / (len(self._window) / len(self.alive))
+                use = prefix.requests / len(prefix.owners) / (len(self._window) / len(self.up))
                 seconds += min(1, use) * self.cost.prefill_seconds(len(node.tokens), node.end)
             if (short := short - len(node.tokens)) <= 0:
                 break
         return seconds
 
     def _rebalance(self) -> None:
-        loads = {replica: self.load(replica) for replica in self.alive}
+        loads = {replica: self.load(replica) for replica in self.up}
         if max(loads.values()) <= self.imbalance * min(loads.values()):
             return
         shared = [prefix for prefix in self._prefixes.values() if prefix.requests > 1]

@@ -1,7 +1,7 @@
 """Rough prices of a replica's work, in units of one prefilled token.
 
-Placing and ordering depend only on these ratios, so they are the same for every machine. They are
-round figures for a 7B model on a GPU, and not read from a simulation's cost model.
+Placing depends only on these ratios, which are used on every machine. They are round figures for a
+7B model on a GPU, and close to those of `MistralA6000`, so its simulations flatter them.
 """
 
 from typing import TypeVar

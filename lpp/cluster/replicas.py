@@ -1,24 +1,24 @@
 """Real replicas as Ray actors, one engine for each GPU or share of the cores."""
 
-import copy
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lpp.cluster.dispatcher import Dispatcher
 from lpp.cluster.local_ray import connect
 from lpp.cluster.marginal import MarginalCost
-from lpp.cluster.profile import MistralA6000
 from lpp.cluster.router import Report, Router
 from lpp.cluster.worker import Facts, Update, Worker
-from lpp.engine import EngineSpec, ModelSpec
+from lpp.engine import Delta, EngineSpec, ModelSpec
+from lpp.engine.engine import default_policy
+from lpp.engine.forecaster import Forecaster
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError
-from lpp.scheduling import Policy, Request
+from lpp.scheduling import ArrivalOrder, Continuous, Policy, Request
+from lpp.scheduling.request import FinishReason
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,11 @@ log = logging.getLogger(__name__)
 # replica takes fewer.
 _BATCHES_AHEAD = 4
 _FREE_POLLS = 80
+_OUTCOME = ("finish_reason", "length", "error", "short_of_memory", "recomputed", "cached")
 
 
 class Replicas:
-    """Stands in for an `Engine` where its jobs are run. `close` frees the devices."""
+    """Stands in for an `Engine` as a maker of cores. `close` frees the devices."""
 
     def __init__(
         self, model: ModelSpec, spec: EngineSpec, count: int, router: Router | None = None
@@ -37,7 +38,7 @@ class Replicas:
         if spec.device not in ("auto", "cpu", "cuda"):
             raise UserError(f"with replicas, the device is auto, cpu or cuda, not {spec.device!r}")
         self.ray, self.count, self.router = connect(), count, router or MarginalCost()
-        self.user: object = None  # the run that the replicas are now serving
+        self._core: ReplicasCore | None = None
         cores, gpus = self._share(spec.device)
         self._await_free("GPU" if gpus else "CPU", count * (gpus or cores))
         if model.is_folder:  # an actor has its own working directory
@@ -49,16 +50,23 @@ class Replicas:
         loading = {i: a.load.remote(1 if gpus else count) for i, a in self.actors.items()}
         answers = {i: self.result(i, call) for i, call in loading.items()}
         self.facts: dict[int, Facts] = {i: facts for i, facts in answers.items() if facts}
-        first = next(iter(self.facts.values()))
-        self.eos, self.paged, self.rows = first.eos, first.paged, first.rows
+        least = min(self.facts.values(), key=lambda facts: facts.capacity.kv_tokens)
+        self.paged, self.capacity = least.paged, least.capacity
 
-    def job(
+    def core(
         self,
-        policy: Policy,
+        policy: Policy | None = None,
         backend: BackendName = "live",
-        lengths: Mapping[int, int] | None = None,
-    ) -> "SharedJob":
-        return SharedJob(self, policy, backend, lengths)
+        forecaster: Forecaster | None = None,
+        *,
+        text: bool = False,
+    ) -> "ReplicasCore":
+        """As `Engine.core`. It takes the replicas from any earlier one."""
+        if self._core:
+            self._core.close()
+        policy = policy or default_policy(self.paged)
+        self._core = ReplicasCore(self, policy, backend, text, forecaster or Forecaster())
+        return self._core
 
     def result(self, replica: int, call: Any) -> Any:
         """What a call to `replica` returned, or None if it has died or failed."""
@@ -108,74 +116,125 @@ class Replicas:
         return int(share) or int(100 * share) / 100, 0
 
 
-@dataclass
-class SharedJob:
-    """A `Job` whose requests a router spreads over the replicas."""
+class ReplicasCore:
+    """A core whose requests a dispatcher spreads over the replicas' own."""
 
-    replicas: Replicas
-    policy: Policy
-    backend: BackendName
-    lengths: Mapping[int, int] | None
+    now = staticmethod(time.monotonic)
 
-    def run(self, requests: Iterable[Request], window: int | None = None) -> Iterator[Request]:
-        """Yield each request as it finishes, holding at most `window` unanswered ones."""
-        replicas, source, token = self.replicas, iter(requests), object()
-        ahead = _BATCHES_AHEAD * replicas.rows * replicas.count
-        window = min(window or ahead, ahead)
-        self._begin(token, [])
-        try:
-            while True:
-                while fresh := list(islice(source, window - len(self._router.flights))):
-                    for request in fresh:
-                        if request.tokens and not request.error:
-                            self._place([request])
-                        else:
-                            request.error = request.error or "the prompt is empty"
-                            request.finish_reason = "error"
-                            yield request
-                if not self._router.flights:
-                    return
-                if replicas.user is not token:  # another job ran while this one was suspended
-                    self._begin(token, [f.request for f in self._router.flights.values()])
-                yield from self._exchange()
-        finally:
-            if replicas.user is token and replicas.ray.is_initialized():
-                for actor in replicas.actors.values():
-                    actor.end.remote()
+    def __init__(
+        self, replicas: Replicas, policy: Policy, backend: BackendName, text: bool,
+        forecaster: Forecaster,
+    ) -> None:  # fmt: skip
+        self._replicas, self._forecaster, self._begin = (
+            replicas,
+            forecaster,
+            (policy, backend, text),
+        )
+        self._order = policy.order if isinstance(policy, Continuous) else ArrivalOrder()
+        self._closed = False
+        self.clear()
 
-    def _begin(self, token: object, unanswered: list[Request]) -> None:
-        replicas = self.replicas
-        if not replicas.actors:
-            raise UserError("the replicas are closed, or have all died")
-        replicas.user = token
-        for replica, actor in list(replicas.actors.items()):
-            replicas.result(replica, actor.begin.remote(self.policy, self.backend, self.lengths))
-        self._router = copy.copy(replicas.router)
-        kv_tokens = min(facts.kv_tokens for facts in replicas.facts.values())
-        self._router.start(replicas.count, kv_tokens, MistralA6000())
-        self._router.alive = list(replicas.actors)
-        self._unsent: dict[int, list[Request]] = defaultdict(list)
+    def clear(self) -> None:
+        replicas = self._replicas
+        slots = [_BATCHES_AHEAD * replicas.capacity.limits.rows] * replicas.count
+        self._dispatcher = Dispatcher(
+            self._order, replicas.router, slots, replicas.capacity.kv_tokens
+        )
+        for replica in set(range(replicas.count)) - set(replicas.actors):
+            self._dispatcher.lose(replica, self.now())
+        self._requests: dict[int, tuple[Request, int | None]] = {}
+        self._arrived: dict[Request, None] = {}
+        self._aborted: set[int] = set()  # in flight
+        self._deltas: list[Delta] = []
+        self._unsent: dict[int, list[tuple[Request, int | None]]] = defaultdict(list)
         self._calls: dict[int, Any] = {}
-        self._place(unanswered)
+        if replicas.ray.is_initialized() and not self._closed:
+            self._calls = {i: a.begin.remote(*self._begin) for i, a in replicas.actors.items()}
 
-    def _place(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._unsent[self._router.route(request, time.monotonic())].append(request)
+    def add(self, request: Request, length: int | None = None) -> None:
+        request.arrival_time = request.arrival_time or self.now()
+        self._requests[request.id] = request, length
+        if error := request.error or self._replicas.capacity.fit(request):
+            self._end(request, "error", error)
+        else:
+            self._arrived[request] = None
 
-    def _exchange(self) -> list[Request]:
-        """Send what is placed, and wait for the next replica to answer."""
-        replicas, router, calls = self.replicas, self._router, self._calls
-        for replica, actor in replicas.actors.items():
-            if replica not in calls and router.outstanding[replica]:
-                calls[replica] = actor.exchange.remote(self._unsent.pop(replica, []))
-        ready, _ = replicas.ray.wait(list(calls.values()))
-        replica = next(replica for replica, call in calls.items() if call in ready)
-        update: Update | None = replicas.result(replica, calls.pop(replica))
-        if update is None:
-            # The replica had copies, so these start afresh, and make the same draws.
-            self._place(router.remove(replica, time.monotonic()))
-            return []
-        lengths = [(request.id, request.length) for request in update.finished]
-        now = time.monotonic()
-        router.observe(Report(replica, now, update.steps, update.free, update.started, lengths))
-        return update.finished
+    def abort(self, id: int) -> None:
+        if id in self._dispatcher.router.flights:
+            self._aborted.add(id)
+        elif id in self._requests:
+            if (request := self._requests[id][0]) in self._arrived:
+                del self._arrived[request]
+            else:
+                self._dispatcher.withdraw(request)
+            self._end(request, "abort")
+
+    def step(self) -> list[Delta]:
+        """Send what there is room for, and wait for the next replica to answer."""
+        if self._closed or not self._replicas.actors:
+            raise UserError("the replicas are closed, or have all died")
+        arrived, self._arrived = list(self._arrived), {}
+        self._forecaster.annotate(arrived)
+        for request in arrived:
+            self._dispatcher.add(request, self.now())
+        if self._requests and not self._deltas:
+            self._send()
+            self._receive()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _send(self) -> None:
+        router = self._dispatcher.router
+        for replica, request in self._dispatcher.dispatch(self.now()):
+            self._unsent[replica].append(self._requests[request.id])
+        for replica, actor in self._replicas.actors.items():
+            if replica not in self._calls and router.outstanding[replica]:
+                aborted = [id for id in self._aborted if router.flights[id].replica == replica]
+                self._calls[replica] = actor.exchange.remote(self._unsent.pop(replica, []), aborted)
+
+    def _receive(self) -> None:
+        ready, _ = self._replicas.ray.wait(list(self._calls.values()))
+        replica = next(replica for replica, call in self._calls.items() if call in ready)
+        call, flights = self._calls.pop(replica), self._dispatcher.router.flights
+        update: Update | None = self._replicas.result(replica, call)
+        if replica not in self._replicas.actors:
+            # They go on from the tokens that have been streamed, and make the same draws.
+            self._dispatcher.lose(replica, self.now())
+            aborted, self._aborted = self._aborted, set()
+            for id in aborted:
+                self.abort(id)
+        elif update:
+            started = {delta.id for delta in update.deltas if flights[delta.id].first_token is None}
+            for delta in update.deltas:
+                self._apply(delta, update.finished[delta.id] if delta.finish_reason else None)
+            lengths = [(id, request.length) for id, request in update.finished.items()]
+            self._dispatcher.observe(
+                Report(replica, self.now(), update.steps, update.free, list(started), lengths)
+            )
+
+    def _apply(self, delta: Delta, finished: Request | None) -> None:
+        """Bring our own copy of a request up to date with its replica's."""
+        request = self._requests[delta.id][0]
+        request.tokens += delta.token_ids
+        request.text += delta.text
+        if request.first_token_time is None and (not finished or finished.length):
+            request.first_token_time = self.now()
+        if finished:
+            for name in _OUTCOME:
+                setattr(request, name, getattr(finished, name))
+            self._forget(request)
+        self._deltas.append(delta)
+
+    def _end(self, request: Request, reason: FinishReason, error: str | None = None) -> None:
+        request.finish(reason, error)
+        self._forget(request)
+        self._deltas.append(Delta(request.id, finish_reason=reason))
+
+    def _forget(self, request: Request) -> None:
+        request.finish_time = self.now()
+        del self._requests[request.id]
+        self._aborted.discard(request.id)
+        self._forecaster.observe(request)

@@ -1,9 +1,10 @@
 """The interface between a cluster and a way of placing requests, simulated or real."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from lpp.cluster.tree import Node, PrefixTree
 from lpp.engine import CostModel
@@ -16,7 +17,7 @@ class Report(NamedTuple):
     replica: int
     time: float
     steps: int  # so far in all
-    free: int  # KV tokens that no request held, before those that finished let go of theirs
+    free: int  # KV tokens that no request holds
     started: Sequence[int]  # ids of the requests that got their first token
     finished: Sequence[tuple[int, int]]  # ids, and the lengths of their responses
 
@@ -41,9 +42,16 @@ class Router(ABC):
 
     uses_forecasts: ClassVar[bool] = False
 
+    def started(self, replicas: int, kv_tokens: int, cost: CostModel) -> Self:
+        """A copy with running state, so that this one stays mere settings."""
+        router = copy.copy(self)
+        router.start(replicas, kv_tokens, cost)
+        return router
+
     def start(self, replicas: int, kv_tokens: int, cost: CostModel) -> None:
         self.kv_tokens, self.cost = kv_tokens, cost
-        self.alive = list(range(replicas))
+        self.up = list(range(replicas))
+        self.alive = self.up  # those that can take the request which is being placed
         self.tree = PrefixTree(replicas)
         self.flights: dict[int, Flight] = {}
         self.outstanding = [0] * replicas
@@ -65,9 +73,11 @@ class Router(ABC):
     def on_report(self, report: Report) -> None:  # noqa: B027
         """Called before the requests that finished leave `flights`."""
 
-    def route(self, request: Request, now: float) -> int:
+    def route(self, request: Request, now: float, among: list[int] | None = None) -> int:
         flight = Flight(request, now, self.tree.insert(request.tokens))
-        cached = self.tree.cached(flight.leaf)
+        cached, self.alive = self.tree.cached(flight.leaf), among or self.up
+        if among:
+            cached = [count if replica in among else 0 for replica, count in enumerate(cached)]
         replica = flight.replica = self.choose(flight, cached)
         flight.missed = request.prompt_len - cached[replica]
         self.flights[request.id] = flight
@@ -83,21 +93,20 @@ class Router(ABC):
             self.flights[id].first_token = report.time
             self.unfilled[replica] -= self.flights[id].missed
         self.on_report(report)
-        self.tree.trim(replica, report.free)
-        self.unused[replica] = max(0, report.free - self.tree.idle[replica])
-        for id, _ in report.finished:
+        for id, length in report.finished:
             flight = self.flights.pop(id)
             self.outstanding[replica] -= 1
             if flight.first_token is None:  # refused, or lost with its replica
                 self.unfilled[replica] -= flight.missed
-            self.tree.release(flight.leaf, replica)
+            self.tree.release(flight.leaf, replica, length)
+        self.tree.trim(replica, report.free)
+        self.unused[replica] = max(0, report.free - self.tree.idle[replica])
 
     def remove(self, replica: int, now: float) -> list[Request]:
         """Forget a replica that has died, and return the requests that it took with it."""
         lost = [flight.request for flight in self.flights.values() if flight.replica == replica]
         self.observe(Report(replica, now, 0, 0, (), [(request.id, 0) for request in lost]))
-        self.tree.trim(replica, 0)
-        self.alive.remove(replica)
+        self.up.remove(replica)
         return lost
 
     def least(self, cost: Callable[[int], float], among: Sequence[int] | None = None) -> int:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from lpp.scheduling.blocks import common
 
+_UNKNOWN = 1 << 40  # tokens from here up are no real ones
+
 
 @dataclass(slots=True, eq=False)
 class Node:
@@ -68,8 +70,13 @@ class PrefixTree:
                     self.idle[replica] -= len(node.tokens)
             node.holders[replica] = (users or 0) + 1
 
-    def release(self, leaf: Node, replica: int) -> None:
+    def release(self, leaf: Node, replica: int, answer: int = 0) -> None:
+        """The KV of the `answer`'s tokens stays too. It takes room here, but matches nothing."""
         self._releases += 1
+        if answer:
+            tokens = [_UNKNOWN + self._releases] * answer
+            leaf.children[tokens[0]] = leaf = Node(tokens, leaf.end, leaf, holders={replica: 1})
+            self.pinned[replica] += answer
         for node in leaf.upward():
             node.holders[replica] -= 1
             if not node.holders[replica]:

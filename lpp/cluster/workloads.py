@@ -54,6 +54,14 @@ def behind_prefixes(
     ]
 
 
+def arrival_times(
+    count: int, rate: float, variation: float, rng: np.random.Generator
+) -> list[float]:
+    """From 0. The gaps have this coefficient of variation: 1 is Poisson, and more is burstier."""
+    gaps = rng.gamma(variation**-2, variation**2 / rate, count)
+    return (np.cumsum(gaps) - gaps[0]).tolist()
+
+
 def replayed(rows: Sequence[TraceRow], rate: float, limit: int) -> list[Arrival]:
     """The rows with their times scaled to a mean of `rate` a second."""
     span = rows[-1].time - rows[0].time

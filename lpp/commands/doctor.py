@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 
-from lpp.engine import Engine, EngineSpec, ModelSpec, make_request, timing
-from lpp.engine import device as devices
-from lpp.engine.budget import usable_memory
-from lpp.engine.loading import load_model
-from lpp.engine.paths import PATHS, Reference, paths_for
-from lpp.engine.spec import DType, Quantization
+from lpp.engine import Engine, EngineSpec, ModelSpec, answers, make_request, timing
 from lpp.errors import UserError
+from lpp.model import device as devices
+from lpp.model.budget import usable_memory
+from lpp.model.loading import load_model
+from lpp.model.paths import PATHS, Reference, paths_for
+from lpp.model.spec import DType, Quantization
 from lpp.perception.lora import Lora
 from lpp.perception.tuning import Example, last_states
 from lpp.scheduling import Continuous, SamplingParams
@@ -159,9 +159,9 @@ def _job(spec: ModelSpec, device: torch.device) -> str:
     )
     params = SamplingParams(max_tokens=steps)
     requests = [make_request(i, prompt, params) for i, prompt in enumerate(prompts)]
-    job = engine.job(Continuous(), "replay", dict.fromkeys(range(len(prompts)), steps))
+    core = engine.core(Continuous(), "replay")
     model = load_model(spec, device)
-    for request in job.run(requests):
+    for request in answers(core, requests):
         with torch.inference_mode():
             row = torch.tensor([request.tokens[:-1]], device=device)
             logits = model(row, use_cache=False).logits[0, -steps:].cpu()
@@ -198,7 +198,7 @@ def _model(engine: Engine) -> str:
         "fused",
     ):
         raise UserError(f"{found}, and not the {best} one")
-    return f"{found}, with KV for {runner.memory.tokens:,} tokens"
+    return f"{found}, with KV for {runner.capacity.kv_tokens:,} tokens"
 
 
 def _speed(engine: Engine) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from lpp.commands import exports, first_format
 from lpp.commands.journal import Done, Journal
-from lpp.commands.output import Output, checksum, job_files, open_output
-from lpp.data.files import Row, rows_of
+from lpp.commands.output import Destination, checksum, job_files, open_output
+from lpp.data.files import InputRow, rows_of
 from lpp.data.json_text import dumps
 from lpp.data.shapes import Shape
 from lpp.data.source import Source
@@ -22,22 +22,22 @@ from lpp.errors import UserError
 STOPPED, ROWS_IN_ERROR, INTERRUPTED = 1, 3, 130  # exit statuses
 SHORT_OF_MEMORY = "memory"  # the tag of a row that every later run tries again
 
-Rows = Iterator[tuple[int, Row]]  # each with its place in the input
+Rows = Iterator[tuple[int, InputRow]]  # each with its place in the input
 # Whether a row's line from a journal of format 1 is what the command would write now.
-Stands = Callable[[Row, bytes], bool]
+Stands = Callable[[InputRow, bytes], bool]
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     index: int
-    row: Row
+    row: InputRow
     record: dict[str, Any]  # its line of the output
     error: str | None = None
     tags: list[str] = field(default_factory=list)  # what the summary counts it under
     tokens: int = 0
 
 
-def extended(row: Row, added: dict[str, Any], error: str | None) -> dict[str, Any]:
+def extended(row: InputRow, added: dict[str, Any], error: str | None) -> dict[str, Any]:
     """The row's own fields and then `added`. Its own make way, as `input_NAME`, where they meet."""
     ours = {*added, "error"}
     taken, record = ours | row.fields.keys(), {}
@@ -123,7 +123,7 @@ class FileJob:
             _say(f"  {message}")
         return ROWS_IN_ERROR if errors else 0
 
-    def _review(self, output: Output, stands: Stands) -> None:
+    def _review(self, output: Destination, stands: Stands) -> None:
         """Keep only the finished rows that answer this input as it is now read."""
         journal, reread, retried = output.journal, 0, 0
         for index, row in enumerate(rows_of(self.source, self.shape)):
@@ -150,7 +150,7 @@ class FileJob:
         if retried:
             _say(f"{retried} rows were in error or lacked memory, and are tried again.")
 
-    def _still_stands(self, row: Row, done: Done, line: bytes | None, stands: Stands) -> bool:
+    def _still_stands(self, row: InputRow, done: Done, line: bytes | None, stands: Stands) -> bool:
         if row.error and done.error:
             return done.error == _located(row, row.error)
         alike = line and not done.error and first_format.read_alike(row, line, self.shape.column)
@@ -170,7 +170,7 @@ class FileJob:
         if checksum(self.source.path) != self._checksum:
             raise changed
 
-    def _fill(self, output: Output, results: Iterator[Result], kept: int) -> None:
+    def _fill(self, output: Destination, results: Iterator[Result], kept: int) -> None:
         from tqdm import tqdm
 
         interval = 0.2 if sys.stderr.isatty() else 30  # a log file needs few lines
@@ -191,11 +191,11 @@ class FileJob:
                 bar.update()
 
 
-def _located(row: Row, error: str) -> str:
+def _located(row: InputRow, error: str) -> str:
     return f"line {row.line}: {error}"
 
 
-def _digest(row: Row) -> str:
+def _digest(row: InputRow) -> str:
     asked = dumps([row.fields, row.prompt, row.settings]).encode(errors="backslashreplace")
     return hashlib.blake2b(asked, digest_size=8).hexdigest()
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from lpp.data.chats import as_chat, as_text, folded
-from lpp.data.files import Row
+from lpp.data.files import InputRow
 from lpp.data.json_text import DECODER, dumps
 from lpp.data.shapes import main_prompt, without_answer
 from lpp.errors import UserError
@@ -21,7 +21,7 @@ _ADDED = (
 )
 
 
-def read_alike(row: Row, line: bytes, column: str | None) -> bool:
+def read_alike(row: InputRow, line: bytes, column: str | None) -> bool:
     """Whether `line` answers this row, and the row's prompt was then what it is now."""
     record = DECODER.decode(line.decode())
     if row.is_request:

@@ -13,13 +13,13 @@ from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extend
 from lpp.commands.output import job_files
 from lpp.commands.row_settings import own_settings
 from lpp.data.chats import as_chat, with_system
-from lpp.data.files import Row
+from lpp.data.files import InputRow
 from lpp.engine import Engine, ModelSpec
-from lpp.engine.chat_template import check_template_args, unchanged
-from lpp.engine.hub import revision
-from lpp.engine.tokenizer import Tokenizer
 from lpp.errors import UserError, describe
 from lpp.llm import LLM, Item, Output, SamplingParams
+from lpp.model.chat_template import check_template_args, unchanged
+from lpp.model.hub import revision
+from lpp.model.tokenizer import Tokenizer
 from lpp.perception.saved import read_manifest
 
 WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
@@ -82,7 +82,7 @@ def _answer(args: Namespace, params: SamplingParams, rows: Rows) -> Iterator[Res
         predictor=args.predictor,
         replicas=args.replicas,
     )
-    pending: dict[int, tuple[Row, str | None]] = {}
+    pending: dict[int, tuple[InputRow, str | None]] = {}
 
     def items() -> Iterator[Item]:
         for index, row in rows:
@@ -99,7 +99,7 @@ def _answer(args: Namespace, params: SamplingParams, rows: Rows) -> Iterator[Res
 
 
 def _item(
-    index: int, row: Row, args: Namespace, params: SamplingParams, tokenizer: Tokenizer
+    index: int, row: InputRow, args: Namespace, params: SamplingParams, tokenizer: Tokenizer
 ) -> Item:
     if row.error:
         raise UserError(row.error)
@@ -111,7 +111,9 @@ def _item(
     return Item(index, prompt, own.params, args.template_args | own.template_args, own.draws)
 
 
-def _stands(args: Namespace, params: SamplingParams, engine: Engine, row: Row, line: bytes) -> bool:
+def _stands(
+    args: Namespace, params: SamplingParams, engine: Engine, row: InputRow, line: bytes
+) -> bool:
     """Whether format 1 gave the model the same tokens and draws, and let it answer in full."""
     tokenizer, record = engine.tokenizer, json.loads(line)
     try:
@@ -133,7 +135,7 @@ def _stands(args: Namespace, params: SamplingParams, engine: Engine, row: Row, l
     )
 
 
-def _result(output: Output, row: Row, error: str | None, model: str) -> Result:
+def _result(output: Output, row: InputRow, error: str | None, model: str) -> Result:
     if error:
         output = Output(output.index, "", [], "error", 0, error)
     tokens = len(output.token_ids)

@@ -113,7 +113,7 @@ class TableFile:
             )
 
 
-Output = OutputFile | TableFile
+Destination = OutputFile | TableFile
 
 
 def job_files(output: Path) -> list[Path]:
@@ -123,7 +123,7 @@ def job_files(output: Path) -> list[Path]:
 
 
 @contextmanager
-def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
+def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Destination]:
     """`settings` names all that the rows depend on: only a job with the same ones may resume."""
     path, beside, *_ = job_files(path)
     foreign = UserError(
@@ -159,7 +159,7 @@ def open_output(path: Path, settings: dict[str, Any]) -> Iterator[Output]:
 
 
 @contextmanager
-def _lines(path: Path, journal: Journal) -> Iterator[Output]:
+def _lines(path: Path, journal: Journal) -> Iterator[Destination]:
     if not path.exists():
         path.touch()
     with path.open("r+b") as file:
@@ -172,7 +172,7 @@ def _lines(path: Path, journal: Journal) -> Iterator[Output]:
 
 
 @contextmanager
-def _table(path: Path, journal: Journal) -> Iterator[Output]:
+def _table(path: Path, journal: Journal) -> Iterator[Destination]:
     output = TableFile(path, journal)
     output.resume()
     yield output

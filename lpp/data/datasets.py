@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import FilePath
 
+from lpp.data import traffic
 from lpp.data.files import read_queries
 from lpp.data.records import TEMPERATURES, Query, Splits
 from lpp.data.sources import load
@@ -24,7 +25,9 @@ WILD = "seed_prompts_en.jsonl"
 
 @settings
 class DataSpec:
-    name: Literal["bundled", "alpaca", "alpaca_vicuna", "wild", "seed_tasks"] = "bundled"
+    name: Literal[
+        "bundled", "alpaca", "alpaca_vicuna", "wild", "seed_tasks", "traffic", "arena_hard"
+    ] = "bundled"
     path: FilePath | None = None  # the user's file, instead of `name`
     hub: str | None = None  # a hub data set, instead of `name`
     split: str = "train"  # of the hub data set
@@ -41,6 +44,17 @@ class DataSpec:
     @property
     def is_paper(self) -> bool:
         return self.name == "alpaca_vicuna" and not self.is_users
+
+    @property
+    def answered_by(self) -> str | None:
+        """The model whose lengths one of our data sets records."""
+        return (
+            None
+            if self.is_users
+            else VICUNA
+            if self.is_paper
+            else traffic.ANSWERED_BY.get(self.name)
+        )
 
     @property
     def title(self) -> str:
@@ -70,7 +84,9 @@ class Data:
         return [self._whole.eval[i] for i in order[: self.spec.limit]]
 
     def limit(self) -> int:
-        """On responses: the paper's, or the longest that the user's own data records."""
+        """On responses: the one that they were recorded with, or the longest in the user's data."""
+        if self.spec.answered_by in traffic.ANSWERED_BY.values():
+            return traffic.LIMIT
         queries = [*self._whole.train, *self._whole.eval] if self.spec.is_users else []
         return max([VICUNA_LIMIT, *(length for query in queries for length in query.lengths)])
 
@@ -96,6 +112,8 @@ def _load(spec: DataSpec) -> Splits:
         return _split(read_queries(spec.path, spec.column), str(spec.path))
     if spec.hub:
         return _split(_from_hub(spec.hub, spec), spec.hub)
+    if spec.name in traffic.ANSWERED_BY:
+        return traffic.traffic() if spec.name == "traffic" else traffic.arena_hard()
     if spec.name == "bundled":
         rows = list(map(json.loads, (BUNDLED / "prompts.jsonl").read_bytes().splitlines()))
         return Splits(

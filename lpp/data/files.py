@@ -35,7 +35,7 @@ _NAMES = 1000  # of fields, kept for a refusal to list
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class InputRow:
     line: int  # where it starts; in Parquet, its number
     fields: dict[str, Any]  # as typed
     prompt: str | Messages
@@ -45,12 +45,12 @@ class Row:
     is_request: bool  # a line of an OpenAI batch file
 
 
-def read_rows(path: str | Path, column: str | None = None) -> Iterator[Row]:
+def read_rows(path: str | Path, column: str | None = None) -> Iterator[InputRow]:
     """Every row that is not blank, one at a time. A fault in the file raises `UserError`."""
     return rows_of(Source(Path(path)), Shape(column))
 
 
-def rows_of(source: Source, shape: Shape) -> Iterator[Row]:
+def rows_of(source: Source, shape: Shape) -> Iterator[InputRow]:
     with reading(source.path):
         yield from _rows(values_of(source, shape), shape)
 
@@ -98,7 +98,7 @@ def read_queries(path: Path, column: str | None = None) -> list[Query]:
     return queries
 
 
-def _rows(values: Values, shape: Shape) -> Iterator[Row]:
+def _rows(values: Values, shape: Shape) -> Iterator[InputRow]:
     names: dict[str, None] = {}
     for line, value in values:
         fields = value if isinstance(value, dict) else {shape.column or "prompt": value}
@@ -109,7 +109,7 @@ def _rows(values: Values, shape: Shape) -> Iterator[Row]:
             asked, error = shape.read(fields), None
         except UserError as fault:
             asked, error = Asked("", {}), str(fault)
-        yield Row(line, fields, *asked, error, shape.is_request(fields))
+        yield InputRow(line, fields, *asked, error, shape.is_request(fields))
     if not names:
         raise UserError("it has no rows")
     shape.check(names)

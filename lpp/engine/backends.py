@@ -1,114 +1,141 @@
 """The three backends: what a step does, and when a response ends."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from math import ceil, inf
 
-from lpp.engine.cost import CostModel, Work
-from lpp.engine.detokenizer import Detokenizer
-from lpp.engine.tokenizer import Tokenizer
-from lpp.scheduling import Forecast, Request, Step
+from lpp.engine.cost import CostModel, Shape, Work
+from lpp.scheduling import Request, Step
 
 # Runs a step, and returns the next token of each of its sampled requests.
 Forward = Callable[[Step], list[int]]
 
 
-class Backend(Protocol):
-    def now(self) -> float:
-        """Seconds on this backend's clock."""
+class Backend(ABC):
+    """A response ends at the length that came with it, on the host's clock, unless overridden."""
 
-    def run(self, step: Step) -> tuple[list[int], Work]:
+    def __init__(self) -> None:
+        self._lengths: dict[int, int] = {}
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wait(self, until: float) -> None:
+        time.sleep(max(0, until - self.now()))
+
+    def add(self, request: Request, length: int | None) -> None:
+        if length is not None:
+            self._lengths[request.id] = length
+
+    def remove(self, request: Request) -> None:
+        self._lengths.pop(request.id, None)
+
+    @abstractmethod
+    def run(self, step: Step, until: float) -> tuple[list[int], Work]:
         """A token for each sampled request, to be appended once for each step of the work."""
 
     def stops(self, request: Request) -> bool:
         """Whether the response ends with its latest token."""
+        return request.generated >= self._lengths.get(request.id, inf)
+
+    def is_end(self, request: Request, token: int) -> bool:
+        """Whether `token` ends the response, and so is no part of its text."""
+        return False
 
 
-class _Real:
+class Replay(Backend):
+    """Real forward passes; a response ends at its recorded length."""
+
     def __init__(self, forward: Forward) -> None:
+        super().__init__()
         self._forward = forward
 
-    def now(self) -> float:
-        return time.perf_counter()
-
-    def run(self, step: Step) -> tuple[list[int], Work]:
+    def run(self, step: Step, until: float) -> tuple[list[int], Work]:
         return self._forward(step), Work.of(step)
 
 
-class _Recorded:
-    _lengths: Mapping[int, int]
+class Live(Replay):
+    """Real forward passes; a response ends when the model ends it."""
+
+    def __init__(self, forward: Forward, eos: Collection[int]) -> None:
+        super().__init__(forward)
+        self._eos = eos
 
     def stops(self, request: Request) -> bool:
-        return request.generated >= self._lengths[request.id]
+        return self.is_end(request, request.tokens[-1])
+
+    def is_end(self, request: Request, token: int) -> bool:
+        return token in self._eos and not request.params.ignore_eos
 
 
-class Live(_Real):
-    """Real forward passes; a response ends when the model or a stop string ends it."""
-
-    def __init__(self, forward: Forward, eos: Collection[int], tokenizer: Tokenizer) -> None:
-        super().__init__(forward)
-        self._eos, self._tokenizer = eos, tokenizer
-        self._texts: dict[Request, Detokenizer] = {}  # of running requests that have stop strings
-
-    def stops(self, request: Request) -> bool:
-        text, params = self._texts.pop(request, None), request.params
-        if request.tokens[-1] in self._eos and not params.ignore_eos:
-            return True
-        if not params.stop:
-            return False
-        if not text or request.generated == 1:  # it may have been started again
-            text = Detokenizer(self._tokenizer, params.stop)
-        text.add(request.tokens[-1])
-        if request.generated >= request.limit:
-            text.finish()
-        elif not text.stopped:
-            self._texts[request] = text
-        return text.stopped
-
-
-class Replay(_Real, _Recorded):
-    """Real forward passes; a response ends at the length recorded for its request id."""
-
-    def __init__(self, forward: Forward, lengths: Mapping[int, int]) -> None:
-        super().__init__(forward)
-        self._lengths = lengths
-
-
-class Simulate(_Recorded):
+class Simulate(Backend):
     """A cost model advances the clock, over many identical decode steps at once."""
 
-    def __init__(self, cost: CostModel, lengths: Mapping[int, int]) -> None:
-        self._cost, self._lengths = cost, lengths
-        self.clock = 0.0
+    def __init__(self, cost: CostModel) -> None:
+        super().__init__()
+        self._cost, self._clock = cost, 0.0
+        self._pace = inf  # of the latest step
 
     def now(self) -> float:
-        return self.clock
+        return self._clock
 
-    def run(self, step: Step) -> tuple[list[int], Work]:
-        repeats = self._horizon(step)
-        if repeats > 1:
-            unfinished = (r for r in step.requests if not r.finish_reason)
-            left = (min(self._lengths[r.id], r.limit) - r.generated for r in unfinished)
-            repeats = max(1, min(repeats, *left))
-        work = Work.of(step, repeats)
-        self.clock += self._seconds(step, work)
-        return [0] * (work.samples // repeats), work
+    def wait(self, until: float) -> None:
+        self._clock = max(self._clock, until)
 
-    def _horizon(self, step: Step) -> int:
-        return step.horizon
+    def run(self, step: Step, until: float) -> tuple[list[int], Work]:
+        work = Work.of(step, self._repeats(step, until - self._clock))
+        seconds = self._seconds(step, work)
+        self._clock, self._pace = self._clock + seconds, seconds / work.steps
+        return [0] * (work.samples // work.steps), work
+
+    def _repeats(self, step: Step, gap: float) -> int:
+        """Until a response ends, and while no request can have arrived as the repeat begins."""
+        if step.horizon == 1 or (gap < inf and gap <= self._pace):
+            return 1
+        repeats, lengths = step.horizon, self._lengths
+        for request in step.requests:
+            if not (generated := request.generated) or request.pending > 1:
+                return 1
+            if not request.finish_reason:
+                length = lengths.get(request.id, request.limit)
+                repeats = min(repeats, length - generated, request.limit - generated)
+        if gap < inf and self._pace:
+            repeats = max(1, min(repeats, ceil(gap / self._pace)))
+            # Steps grow slower, so the mean over this guess bounds the time of any fewer.
+            repeats = min(
+                repeats, ceil(gap * repeats / self._seconds(step, Work.of(step, repeats)))
+            )
+        return max(1, repeats)
 
     def _seconds(self, step: Step, work: Work) -> float:
-        return self._cost.seconds(work)
+        rows, chunks = len(step.requests), []
+        if work.tokens > rows * work.steps:
+            pairs = zip(step.requests, step.counts, strict=True)
+            chunks = [(count, request.computed + count) for request, count in pairs if count > 1]
+        return self._cost.step_seconds(work, Shape(rows, step.kv_tokens, chunks))
 
 
-class LateForecasts:
-    """Simulates a predictor that reads the prefill: a forecast arrives with the first token."""
+class Watcher(Backend):
+    """A backend around another. A subclass overrides `run` to see each step."""
 
-    def __init__(self, backend: Backend, forecasts: Sequence[Forecast]) -> None:
-        self._backend, self._forecasts = backend, forecasts
-        self.now, self.stops = backend.now, backend.stops
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
 
-    def run(self, step: Step) -> tuple[list[int], Work]:
-        for request in step.sampled():
-            request.forecast = self._forecasts[request.id]
-        return self._backend.run(step)
+    def now(self) -> float:
+        return self.backend.now()
+
+    def wait(self, until: float) -> None:
+        self.backend.wait(until)
+
+    def add(self, request: Request, length: int | None) -> None:
+        self.backend.add(request, length)
+
+    def remove(self, request: Request) -> None:
+        self.backend.remove(request)
+
+    def stops(self, request: Request) -> bool:
+        return self.backend.stops(request)
+
+    def is_end(self, request: Request, token: int) -> bool:
+        return self.backend.is_end(request, token)

@@ -53,6 +53,9 @@ class Work:
             self.overlapped + other.overlapped,
         )
 
+    def __sub__(self, other: "Work") -> "Work":
+        return Work(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
 
 class Shape(NamedTuple):
     """What the totals in `Work` leave out about one step."""
@@ -74,6 +77,7 @@ class CostModel:
     pair_s: NonNegative = 0.0
     overlap_s: NonNegative = 0.0  # saved on each overlapped token
     kv_tokens: Count
+    idle_tokens: Count | None = None  # of KV that its engine keeps for finished requests
     parameters: Count | None = None  # in the model's layers, to price other models' passes by
 
     def seconds(self, work: Work) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lpp.engine.tokenizer import Tokenizer
+from lpp.model.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _MOST_TOKENS = 256  # with no whole character at their end; past it, they are taken for noise

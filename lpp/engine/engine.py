@@ -1,24 +1,27 @@
-"""A model and its tokenizer, loaded on first use, and the jobs that run on them."""
+"""A model and its tokenizer, loaded on first use, and the cores that run on them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lpp.engine.backends import Backend, Live, Replay, Simulate
-from lpp.engine.job import Job, Memory
-from lpp.engine.spec import BackendName, EngineSpec, ModelSpec
-from lpp.engine.tokenizer import Tokenizer
+from lpp.engine.capacity import Capacity
+from lpp.engine.core import Core
+from lpp.engine.forecaster import Forecaster
+from lpp.engine.spec import BackendName, EngineSpec
 from lpp.errors import UserError
-from lpp.garbage import seldom_collected
-from lpp.scheduling import Limits, Policy, Vanilla
+from lpp.gc_tuning import seldom_collected
+from lpp.model.spec import ModelSpec
+from lpp.model.tokenizer import Tokenizer
+from lpp.scheduling import Continuous, Limits, Policy, Vanilla
 
 if TYPE_CHECKING:
     from lpp.engine.runner import Runner
 
 
-def suited(policy: Policy, paged: bool) -> Policy:
+def default_policy(paged: bool, continuous: Policy | None = None) -> Policy:
     """A padded batch cannot take in new rows, so a model that is not paged gets static ones."""
-    return policy if paged else Vanilla()
+    return (continuous or Continuous()) if paged else Vanilla()
 
 
 class Engine:
@@ -38,11 +41,6 @@ class Engine:
 
         return Runner(self.model, self.spec)
 
-    @cached_property
-    def eos(self) -> set[int]:
-        """Every token that ends a response."""
-        return self.runner.eos | self.tokenizer.eos
-
     @property
     def paged(self) -> bool:
         return self.runner.paged
@@ -56,32 +54,45 @@ class Engine:
         if runner := self.__dict__.pop("runner", None):
             runner.close()
 
-    def job(
+    def capacity(self, backend: BackendName = "live") -> Capacity:
+        if backend != "simulate":
+            return self.runner.capacity
+        if not (cost := self.spec.cost):
+            raise UserError("the simulate backend needs a cost model")
+        return self.spec.applied_to(Capacity(cost.kv_tokens, Limits(), cost.idle_tokens))
+
+    def core(
         self,
-        policy: Policy,
+        policy: Policy | None = None,
         backend: BackendName = "live",
-        lengths: Mapping[int, int] | None = None,
-    ) -> Job:
-        """`lengths` gives `replay` and `simulate` the response length for each request id."""
-        if backend != "live" and lengths is None:
-            raise UserError(f"the {backend} backend needs a recorded length for each prompt")
+        forecaster: Forecaster | None = None,
+        *,
+        text: bool = False,
+        capacity: Capacity | None = None,
+        watch: Callable[[Backend], Backend] = lambda same: same,
+    ) -> Core:
+        """A core with an empty cache. It takes the engine's KV memory from any earlier one.
+
+        text: a replayed response gets its text too, as a live one always does.
+        capacity: less than the engine's own.
+        watch: makes a backend around the core's.
+        """
+        capacity = capacity or self.capacity(backend)
+        policy = policy or default_policy(backend == "simulate" or self.paged)
         if backend == "simulate":
-            if not (cost := self.spec.cost):
-                raise UserError("the simulate backend needs a cost model")
-            memory = Memory(self.spec.kv_tokens or cost.kv_tokens)
-            return Job(policy, Simulate(cost, lengths or {}), self._limits(Limits()), memory)
+            assert self.spec.cost
+            return Core(policy, watch(Simulate(self.spec.cost)), capacity, None, forecaster)
+        forward = self.runner.executor().forward
+        real = Live(forward, self._eos) if backend == "live" else Replay(forward)
+        tokenizer = self.tokenizer if text or backend == "live" else None
+        return Core(policy, watch(real), capacity, tokenizer, forecaster)
 
-        runner = self.runner
-        real: Backend
-        if backend == "replay":
-            real = Replay(runner.forward, lengths or {})
-        else:
-            real = Live(runner.forward, self.eos, self.tokenizer)
-        limits = self._limits(runner.limits)
-        sizes = runner.context, runner.vocab_size, runner.shared_context
-        return Job(policy, real, limits, runner.memory, *sizes)
+    def side_core(self) -> Core:
+        """A live core for a predictor's own passes, which leaves the other's KV alone."""
+        side = self.runner.side_executor()
+        backend = Live(side.forward, self._eos)
+        return Core(default_policy(self.paged), backend, side.capacity, self.tokenizer)
 
-    def _limits(self, default: Limits) -> Limits:
-        return Limits(
-            self.spec.max_rows or default.rows, self.spec.max_step_tokens or default.tokens
-        )
+    @property
+    def _eos(self) -> set[int]:
+        return self.runner.eos | self.tokenizer.eos

@@ -1,35 +1,16 @@
-"""Which model to run, and how."""
+"""Where an engine runs, and within which limits."""
 
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
+from lpp.engine.capacity import Capacity
 from lpp.engine.cost import CostModel
+from lpp.scheduling import Limits
 from lpp.settings import Count, settings
 
 BackendName = Literal["live", "replay", "simulate"]
-DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["4bit", "8bit"]
 
 HELPER_KV_TOKENS = 2048  # a few prompts of the most that a predictor reads
-
-
-@settings
-class ModelSpec:
-    name: str  # a hub id or a folder
-    dtype: DType = "auto"
-    quantization: Quantization | None = None
-    tokenizer: str | None = None  # when it is not the model's own
-    chat_template: str | None = None  # when the tokenizer has none, or the wrong one
-    random_config: dict[str, Any] | None = None  # a transformers config to fill with random weights
-    trust_remote_code: bool = False
-
-    def __post_init__(self) -> None:
-        if self.random_config and self.quantization:
-            raise ValueError("random weights cannot be quantized")
-
-    @property
-    def is_folder(self) -> bool:
-        return Path(self.name).is_dir()
 
 
 @settings
@@ -41,6 +22,15 @@ class EngineSpec:
     max_rows: Count | None = None
     max_step_tokens: Count | None = None
     cost: CostModel | None = None  # the machine that `simulate` stands in for
+
+    def applied_to(self, capacity: Capacity) -> Capacity:
+        """A KV size that is given is also used in full for the prefix cache."""
+        if self.kv_tokens:
+            capacity = replace(capacity, kv_tokens=self.kv_tokens, idle_tokens=None)
+        rows, tokens = capacity.limits.rows, capacity.limits.tokens
+        return replace(
+            capacity, limits=Limits(self.max_rows or rows, self.max_step_tokens or tokens)
+        )
 
     def for_helper(self) -> "EngineSpec":
         """For a second, smaller model on the same device, which must leave it the memory."""

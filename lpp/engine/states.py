@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lpp.engine.backends import Backend
+from lpp.engine.backends import Backend, Watcher
 from lpp.engine.cost import Work
 from lpp.scheduling import Request, Step
 
@@ -25,10 +25,11 @@ class _Enough(Exception):
     """Ends a forward pass after the last layer that is read."""
 
 
-class StateReader:
+class StateReader(Watcher):
     """A backend that passes the outputs of `layers` to `receive`, for requests with no forecast.
 
-    With `only_read`, the layers above are skipped, and the tokens that it returns mean nothing.
+    It reads a prompt's last `observed(tokens)` tokens. With `only_read`, the layers above are
+    skipped, and the tokens that it returns mean nothing.
     """
 
     def __init__(
@@ -36,14 +37,23 @@ class StateReader:
         backend: Backend,
         layers: Sequence[nn.Module],
         receive: Receiver,
+        observed: Callable[[list[int]], int],
         only_read: bool = False,
     ) -> None:
-        self._backend, self._layers, self._receive = backend, layers, receive
+        super().__init__(backend)
+        self._layers, self._receive, self._observed = layers, receive, observed
         self._only_read = only_read
-        self.now, self.stops = backend.now, backend.stops
         self._partial: dict[Request, Tensor] = {}  # prefills that a chunk's end cut through
 
-    def run(self, step: Step) -> tuple[list[int], Work]:
+    def add(self, request: Request, length: int | None) -> None:
+        super().add(request, length)
+        request.observed = max(1, min(request.prompt_len, self._observed(request.tokens)))
+
+    def remove(self, request: Request) -> None:
+        super().remove(request)
+        self._partial.pop(request, None)
+
+    def run(self, step: Step, until: float) -> tuple[list[int], Work]:
         wanted: dict[Request, range] = {}
         at = 0
         for request, count in zip(step.requests, step.counts, strict=True):
@@ -53,7 +63,7 @@ class StateReader:
                 if seen > 0:
                     wanted[request] = range(at - min(seen, count), at)
         if not wanted:
-            return self._backend.run(step)
+            return self.backend.run(step, until)
 
         rows = torch.tensor([row for span in wanted.values() for row in span])
         taken: list[Tensor] = []
@@ -67,7 +77,7 @@ class StateReader:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_hook(take))
             try:
-                result = self._backend.run(step)
+                result = self.backend.run(step, until)
             except _Enough:
                 result = [0] * len(step.sampled()), replace(Work.of(step), samples=0)
 

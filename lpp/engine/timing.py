@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Sequence
+from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
 from lpp.engine.cost import Work
-from lpp.engine.engine import Engine, suited
+from lpp.engine.engine import Engine
 from lpp.engine.job import make_request
-from lpp.engine.loop import Loop
-from lpp.scheduling import BlockPool, Continuous, SamplingParams
+from lpp.scheduling import SamplingParams
 
 Timings = list[tuple[Work, float]]
 
@@ -24,18 +24,17 @@ class Speed(NamedTuple):
 
 def time_steps(engine: Engine, prompt: int, lengths: Sequence[int], rng: random.Random) -> Timings:
     """Each step of a job whose prompts have `prompt` tokens, and whose responses have `lengths`."""
-    job = engine.job(suited(Continuous(), engine.paged), "replay", dict(enumerate(lengths)))
-    pool = BlockPool(job.memory.tokens)
-    loop = job.memory.user = Loop(job.policy, job.backend, pool, job.limits)
-    room = min(job.context or job.memory.tokens, job.memory.tokens) // 2
+    core = engine.core(backend="replay")
+    kv_tokens, context, vocab = attrgetter("kv_tokens", "context", "vocab_size")(core.capacity)
+    room = min(context or kv_tokens, kv_tokens) // 2
     for i, length in enumerate(lengths):
-        tokens = rng.choices(range(job.vocab_size or 1), k=min(prompt, room))
-        loop.policy.add(make_request(i, tokens, SamplingParams(max_tokens=min(length, room))))
-    timings, unanswered = [], len(lengths)
-    while unanswered:
-        loop.work, began = Work(), job.backend.now()
-        unanswered -= len(loop.step())
-        timings.append((loop.work, job.backend.now() - began))
+        tokens = rng.choices(range(vocab), k=min(prompt, room))
+        core.add(make_request(i, tokens, SamplingParams(max_tokens=min(length, room))))
+    timings = []
+    while len(core):
+        before, began = core.work, core.now()
+        core.step()
+        timings.append((core.work - before, core.now() - began))
     return timings
 
 

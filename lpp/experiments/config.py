@@ -1,24 +1,19 @@
 """The schema of `conf/`. A whole config is checked before any model loads."""
 
-from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from hydra.utils import get_class
 from pydantic import BeforeValidator, FilePath, NonNegativeInt, TypeAdapter, ValidationError
 
-from lpp.data.datasets import VICUNA, VICUNA_LIMIT, DataSpec
+from lpp.data.datasets import VICUNA, Data, DataSpec
 from lpp.engine import EngineSpec, ModelSpec
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError, describe
 from lpp.perception import Predictor
 from lpp.reporting.tracking import WandbSpec
-from lpp.scheduling import Policy
+from lpp.scheduling import Order, Policy
 from lpp.settings import Count, NonNegative, Positive, settings
-
-if TYPE_CHECKING:
-    from lpp.experiments.plan import Plan
-    from lpp.experiments.run import Run
 
 
 def _build(node: Any) -> Any:
@@ -31,30 +26,16 @@ def _build(node: Any) -> Any:
         kind = get_class(target)
     except (ImportError, TypeError, ValueError) as error:
         raise ValueError(f"_target_ {target} names no class") from error
+    if "order" in fields:
+        fields["order"] = _build(fields["order"])
     return kind(**fields)
 
 
 # In a config, the class named by `_target_`, made from the other keys.
 Built = BeforeValidator(_build)
 AnyPredictor = Annotated[Predictor, Built]
+AnyOrder = Annotated[Order, Built]
 AnyPolicy = Annotated[Policy, Built]
-
-
-class Experiment(ABC):
-    """A subclass's fields are its settings, under the key `experiment`."""
-
-    @abstractmethod
-    def plan(self, plan: "Plan") -> None:
-        """Tell `plan` all that `run` will need, without doing any of it."""
-
-    @abstractmethod
-    def run(self, run: "Run") -> None:
-        """Measure, and hand the rows to `run.report`."""
-
-
-@settings
-class Timed(Experiment):
-    repeats: Count = 1  # of each timing
 
 
 @settings
@@ -82,7 +63,7 @@ class Config:
     policy_name: str
     scale: Scale
     wandb: WandbSpec
-    experiment: Annotated[Experiment, Built] | None
+    experiment: Annotated[Any, Built]  # an `Experiment`, which itself needs this module
     backend: BackendName | None
     trace: FilePath | None
     replicas: Count
@@ -93,10 +74,11 @@ class Config:
     out: Path
     use_shipped: bool
     rerun: bool
+    order: AnyOrder | None = None
 
     def __post_init__(self) -> None:
-        if self.data.is_paper and (self.max_tokens or 0) > VICUNA_LIMIT:
-            raise ValueError(f"max_tokens: the recorded Vicuna lengths end at {VICUNA_LIMIT}")
+        if self.data.answered_by and (self.max_tokens or 0) > (limit := Data(self.data).limit()):
+            raise ValueError(f"max_tokens: the recorded lengths end at {limit}")
         name = self.model.name
         if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not self.model.is_folder:
             raise ValueError(f"model.name: there is no folder {name}")

@@ -12,10 +12,15 @@ from typing import Any
 
 import psutil
 
-import lpp
 from lpp.settings import digest
 
-_OUTSIDE = ("reporting", "commands", "cli.py", "llm.py")  # no measurement runs through these
+_OUTSIDE = (
+    "reporting",
+    "commands",
+    "cli.py",
+    "llm.py",
+    "outputs.py",
+)  # no measurement runs through these
 
 
 @cache
@@ -31,7 +36,7 @@ def environment(with_torch: bool) -> dict[str, Any]:
     if with_torch:
         import torch
 
-        from lpp.engine.device import cpu_name
+        from lpp.model.device import cpu_name
 
         facts["cpu"] = cpu_name()
         facts["threads"] = torch.get_num_threads()
@@ -45,7 +50,7 @@ def hardware(device: str) -> str:
         return f"{os.cpu_count()} cores of {platform.machine()}"
     import torch
 
-    from lpp.engine.device import describe
+    from lpp.model.device import describe
 
     return describe(
         torch.device(device.replace("auto", "cuda") if torch.cuda.is_available() else "cpu")
@@ -66,6 +71,6 @@ def source_version(item: object) -> str:
 
 @cache
 def _package_version() -> str:
-    root = Path(lpp.__file__).parent
+    root = Path(__file__).parents[1]
     files = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] not in _OUTSIDE)
     return digest([file.read_text("utf-8") for file in sorted(files)])

@@ -15,13 +15,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lpp.errors import UserError
 from lpp.experiments import overrides, preflight
-from lpp.experiments.comparison import Comparison
-from lpp.experiments.config import Experiment, check
-from lpp.experiments.perception import Perception
+from lpp.experiments.config import check
+from lpp.experiments.experiment import Experiment
+from lpp.experiments.perception.scores import Perception
+from lpp.experiments.perception.training import Training
 from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
-from lpp.experiments.training import Training
-from lpp.garbage import whole_process
+from lpp.experiments.scheduling.comparison import Comparison
+from lpp.gc_tuning import whole_process
 from lpp.reporting.console import show
 from lpp.reporting.gather import gather
 from lpp.reporting.report import PAGE, write_report
@@ -85,6 +86,8 @@ def _planned(script: str, composed: DictConfig, out: Path) -> tuple[Experiment, 
     target = {"_target_": f"{default.__module__}.{default.__name__}"}
     config = check(raw | {"out": out, "experiment": target | (raw.get("experiment") or {})})
     experiment, plan = config.experiment, Plan(Run(config, raw, script))
+    if experiment and not isinstance(experiment, Experiment):
+        raise UserError(f"experiment: {type(experiment).__name__} is no Experiment")
     if not experiment or (script != "bench_schedule" and not isinstance(experiment, default)):
         experiment, plan.reads["experiment"] = default(), False
     experiment.plan(plan)

@@ -17,7 +17,7 @@ from lpp.reporting.gather import flattened
 from lpp.settings import digest, plain
 
 # These name a class, whose fields need not all be in its YAML. The schema refuses any other key.
-_OPEN = re.compile(r"(predictor|policy|experiment)\.[\w.]+=")
+_OPEN = re.compile(r"(predictor|policy|order|experiment)\.[\w.]+=")
 # Where a config group's choice goes, when that is not under its own name.
 _GROUPS = {
     "exp": "experiment",

@@ -43,7 +43,7 @@ class Plan:
         self.read("data.column", only_if=data.is_users)
         self.read("data.hub", "data.split", only_if=data.hub and not data.path)
         self.read("data.train_limit", "data.proxy", only_if=False)
-        if not data.is_paper:
+        if not data.answered_by:
             self.read("model.name")  # whose lengths they are
 
     def label(self, queries: Sequence[Query]) -> None:

@@ -7,10 +7,10 @@ from statistics import fmean
 
 from lpp.data.records import TEMPERATURES
 from lpp.engine import Engine, ModelSpec, timing
-from lpp.engine.tokenizer import approximate_tokens
 from lpp.errors import UserError
 from lpp.experiments.environment import hardware
 from lpp.experiments.plan import Plan
+from lpp.model.tokenizer import approximate_tokens
 from lpp.perception import Predictor
 from lpp.perception.prompting import MAX_TOKENS
 from lpp.perception.tuning import LoraTuned
@@ -50,8 +50,8 @@ def start(plan: Plan) -> None:
 
 def _check(model: ModelSpec, plan: Plan) -> None:
     """Its files can be had, its tokenizer loads, and it will not crawl on a CPU."""
-    from lpp.engine.device import pick_device
-    from lpp.engine.loading import count_parameters
+    from lpp.model.device import pick_device
+    from lpp.model.loading import count_parameters
 
     device, engine = plan.config.engine.device, plan.run.engine
     on_cpu, size = pick_device(device).type == "cpu", count_parameters(model)
@@ -126,7 +126,7 @@ def _speed(engine: Engine) -> timing.Speed:
     log.info(
         "It runs on %s in %s, on the %s path, with KV for %s tokens; %d rows take %.1f ms a step",
         hardware(engine.spec.device), runner.dtype_name, runner.path_name,
-        f"{runner.memory.tokens:,}", timing.ROWS, 1e3 * speed.step_s,
+        f"{runner.capacity.kv_tokens:,}", timing.ROWS, 1e3 * speed.step_s,
     )  # fmt: skip
     return speed
 

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from lpp.data.datasets import VICUNA, Data
+from lpp.data.datasets import Data
 from lpp.data.records import Query
 from lpp.engine import Engine
-from lpp.engine.hub import revision
 from lpp.engine.spec import BackendName
 from lpp.experiments.config import Config
 from lpp.experiments.environment import code_version, environment, hardware
-from lpp.experiments.lengths import Sampler
-from lpp.experiments.predictors import Predictors
+from lpp.experiments.stages.lengths import LengthSampler
+from lpp.experiments.stages.predictors import Predictors
 from lpp.experiments.store import Store
+from lpp.model.hub import revision
 from lpp.perception import Predictor
 from lpp.perception.saved import Recipe
 from lpp.reporting.console import show
@@ -39,7 +39,7 @@ class Run:
         self.engine = Engine(config.model, config.engine)
         self.data = Data(config.data)  # with lengths only if it records them; see `sampler.label`
         self.max_tokens = config.max_tokens or self.data.limit()
-        self.sampler = Sampler(
+        self.sampler = LengthSampler(
             self.engine, self.max_tokens, config.sample_seed, config.use_shipped, config.replicas
         )
         # Lengths recorded elsewhere, even for this model, are not those of its answers here.
@@ -75,7 +75,7 @@ class Run:
     @property
     def lengths_model(self) -> str:
         """The model whose response lengths the data has, or will be given."""
-        return VICUNA if self.config.data.is_paper else self.config.model.name
+        return self.config.data.answered_by or self.config.model.name
 
     @cached_property
     def train_queries(self) -> list[Query]:
@@ -126,7 +126,7 @@ class Run:
     @cached_property
     def _settings(self) -> str:
         config = self.config
-        code = code_version(config.policy, config.predictor, config.experiment)
+        code = code_version(config.policy, config.order, config.predictor, config.experiment)
         unrelated = {"experiment": None, "out": Path(), "rerun": False, "wandb": WandbSpec()}
         return digest(replace(config, **unrelated), self.max_tokens, code)  # type: ignore[arg-type]
 

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from lpp.data.records import Prompt, Query
 from lpp.engine import ModelSpec, Work
-from lpp.engine.device import pick_device, pick_dtype
-from lpp.engine.hub import fetching
-from lpp.engine.loading import pretrained
+from lpp.model.device import pick_device, pick_dtype
+from lpp.model.hub import fetching
+from lpp.model.loading import pretrained
 from lpp.perception.predictor import Log
 from lpp.perception.prompting import as_text
 from lpp.perception.tuning import Example, Tuned, padded

@@ -41,11 +41,12 @@ class PaperLora(LoraTuned):
         self.save_lora(model, folder)
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
-        runner = self.engine.runner
         requests = [encode(prompt, self.engine.tokenizer, REQUEST) for prompt in prompts]
         digits = len(self.engine.tokenizer.encode_text("8" * len(str(self.limit))))
-        with runner.aside(), self.adapter.applied(runner.model):
-            replies, work = ask(self.engine, requests, SamplingParams(max_tokens=digits))
+        with self.adapter.applied(self.engine.runner.model):
+            replies, work = ask(
+                self.engine.side_core(), requests, SamplingParams(max_tokens=digits)
+            )
         self.work += work
         return [Forecast.point(first_number(reply), self.limit) for reply in replies]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from lpp.data.records import Prompt
+from lpp.engine import Core
 from lpp.perception.predictor import Predictor
 from lpp.perception.prompting import ask, encode, first_number
 from lpp.scheduling import Forecast, SamplingParams
@@ -25,19 +26,19 @@ class PerceptionOnly(Predictor):
 
     unit: Literal["words", "tokens"] = "tokens"
 
-    def replies(self, prompts: Sequence[Prompt], max_tokens: int) -> list[str]:
+    def replies(self, core: Core, prompts: Sequence[Prompt], max_tokens: int) -> list[str]:
         """What the model writes after `opening`."""
         tokenizer = self.engine.tokenizer
         request, opening = (text.format(unit=self.unit) for text in (self.request, self.opening))
         requests = [encode(p, tokenizer, request) + tokenizer.encode_text(opening) for p in prompts]
-        replies, work = ask(self.engine, requests, SamplingParams(max_tokens=max_tokens))
+        replies, work = ask(core, requests, SamplingParams(max_tokens=max_tokens))
         self.work += work
         return replies
 
     def estimates(self, prompts: Sequence[Prompt]) -> list[float | None]:
         """In `unit`."""
-        with self.engine.runner.aside():
-            return [self.parse(reply)[0] for reply in self.replies(prompts, max_tokens=8)]
+        replies = self.replies(self.engine.side_core(), prompts, max_tokens=8)
+        return [self.parse(reply)[0] for reply in replies]
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         scale = TOKENS_PER_WORD if self.unit == "words" else 1

@@ -1,27 +1,20 @@
 """The interface of a predictor."""
 
-import logging
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import ClassVar, Literal, Self
 
 from lpp.data.records import Prompt, Query
-from lpp.engine import Engine, Job, ModelSpec, Work
-from lpp.errors import one_line
-from lpp.scheduling import Forecast, Request
+from lpp.engine import Engine, ModelSpec, Work
+from lpp.engine.backends import Backend
+from lpp.scheduling import Forecast
 from lpp.settings import settings
-
-log = logging.getLogger(__name__)
 
 # Receives training metrics as they come.
 Log = Callable[[dict[str, float]], None]
-
-_CHUNK = 1024  # prompts predicted at a time, ahead of a job
 
 
 @settings
@@ -69,7 +62,6 @@ class Predictor(ABC):
         self.engine = engine if reader is engine.model else Engine(reader, engine.spec.for_helper())
         self.limit = limit
         self.work = Work()  # of all its forward passes so far, for simulation to price
-        self.predict_s = 0.0  # spent so far on the forecasts for jobs
         self.train_s = 0.0
 
     def label(self, query: Query) -> float:
@@ -106,23 +98,10 @@ class Predictor(ABC):
         """In the network that its `work` goes through."""
         return self.engine.runner.parameters if self.reads_with_model and self.work.tokens else None
 
-    def tail_read(self, job: Job, engine: Engine) -> int:
-        """How many last tokens of `job`'s own prefills it reads; 0 if it makes its own passes."""
+    def tail_read(self, engine: Engine) -> int:
+        """How many last tokens of `engine`'s own prefills it can read; 0 if it needs a pass."""
         return 0
 
-    def forecasting(
-        self, job: Job, engine: Engine, pairs: Iterable[tuple[Prompt, Request]]
-    ) -> Iterator[Request]:
-        """Pass on the requests, which `job` will run on `engine`, with their forecasts."""
-        source = iter(pairs)
-        while chunk := list(islice(source, _CHUNK)):
-            sound = [(prompt, request) for prompt, request in chunk if not request.error]
-            began = time.perf_counter()
-            forecasts = self.predict_each([prompt for prompt, _ in sound])
-            self.predict_s += time.perf_counter() - began
-            for (_, request), forecast in zip(sound, forecasts, strict=True):
-                if isinstance(forecast, Exception):
-                    log.warning("%s failed on a prompt: %s", self.name, one_line(forecast))
-                    forecast = Forecast.point(None, self.limit)
-                request.forecast = forecast
-            yield from (request for _, request in chunk)
+    def prefill_reader(self, backend: Backend, timed: Callable[[float], None]) -> Backend:
+        """With a `tail_read`: a backend that forecasts as prefills end, and reports its seconds."""
+        raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -13,10 +13,10 @@ from pydantic import Field
 from torch import Tensor
 
 from lpp.data.records import Prompt, Query
-from lpp.engine import Engine, Job
-from lpp.engine.backends import Simulate
-from lpp.engine.device import pick_device
+from lpp.engine import Engine
+from lpp.engine.backends import Backend
 from lpp.engine.states import StateReader
+from lpp.model.device import pick_device
 from lpp.perception.cells import KINDS, Cells, Floats
 from lpp.perception.heads import Ensemble
 from lpp.perception.predictor import Log, Predictor
@@ -80,28 +80,18 @@ class Probe(Predictor):
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         return self._forecasts(self._features(prompts)) if prompts else []
 
-    def tail_read(self, job: Job, engine: Engine) -> int:
-        return TAIL if engine is self.engine and job.policy.waits_for_prefill else 0
+    def tail_read(self, engine: Engine) -> int:
+        return TAIL if engine is self.engine else 0
 
-    def forecasting(
-        self, job: Job, engine: Engine, pairs: Iterable[tuple[Prompt, Request]]
-    ) -> Iterator[Request]:
-        if not self.tail_read(job, engine) or isinstance(job.backend, Simulate):
-            return super().forecasting(job, engine, pairs)
-
+    def prefill_reader(self, backend: Backend, timed: Callable[[float], None]) -> Backend:
         def receive(requests: list[Request], states: list[Tensor]) -> None:
             began = time.perf_counter()
             forecasts = self._forecasts(torch.stack([_pool(s) for s in states]))
             for request, forecast in zip(requests, forecasts, strict=True):
                 request.forecast = forecast
-            self.predict_s += time.perf_counter() - began
+            timed(time.perf_counter() - began)
 
-        def observed(request: Request) -> Request:
-            request.observed = min(TAIL, request.prompt_len)
-            return request
-
-        job.backend = StateReader(job.backend, layers_at(engine, self.depths), receive)
-        return (observed(request) for _, request in pairs)
+        return StateReader(backend, layers_at(self.engine, self.depths), receive, lambda _: TAIL)
 
     def _features(self, prompts: Sequence[Prompt]) -> Tensor:
         rows = [encode(prompt, self.engine.tokenizer) for prompt in prompts]

@@ -6,11 +6,10 @@ from typing import cast
 
 from lpp.data.chats import CONTINUED, as_chat, as_prompt, token_ids
 from lpp.data.records import Messages, Prompt, text_of
-from lpp.engine import Engine, Work, make_request, suited
-from lpp.engine.detokenizer import detokenized
-from lpp.engine.tokenizer import Tokenizer
+from lpp.engine import Core, Engine, Work, answers, make_request
 from lpp.errors import UserError
-from lpp.scheduling import Continuous, SamplingParams
+from lpp.model.tokenizer import Tokenizer
+from lpp.scheduling import SamplingParams
 
 MAX_TOKENS = 512  # of a prompt that a predictor reads: its start and its end
 
@@ -37,14 +36,11 @@ def encode(prompt: Prompt, tokenizer: Tokenizer, request: str = "") -> list[int]
     return tokens if len(tokens) <= MAX_TOKENS else tokens[:half] + tokens[-half:]
 
 
-def ask(
-    engine: Engine, prompts: Sequence[list[int]], params: SamplingParams
-) -> tuple[list[str], Work]:
+def ask(core: Core, prompts: Sequence[list[int]], params: SamplingParams) -> tuple[list[str], Work]:
     """The model's reply to each prompt, and the work that it took."""
-    job = engine.job(suited(Continuous(), engine.paged))
-    done = job.run(make_request(i, tokens, params) for i, tokens in enumerate(prompts))
-    replies = sorted(done, key=lambda request: request.id)
-    return [detokenized(engine.tokenizer, r.response) for r in replies], job.work
+    requests = [make_request(i, tokens, params) for i, tokens in enumerate(prompts)]
+    replies = sorted(answers(core, requests), key=lambda request: request.id)
+    return [request.text for request in replies], core.work
 
 
 def first_number(text: str) -> float | None:

@@ -1,17 +1,17 @@
 """One pass of a language model over prompts, for its hidden states or its logits."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lpp.engine import Engine, Work, make_request, suited
+from lpp.engine import Capacity, Core, Engine, Work, answers, make_request
 from lpp.engine.backends import Backend, Replay
+from lpp.engine.engine import default_policy
 from lpp.engine.states import StateReader, decoder_layers
 from lpp.errors import UserError
-from lpp.scheduling import Continuous, Request, SamplingParams, Step
+from lpp.scheduling import Request, SamplingParams, Step
 
 
 def layers_at(engine: Engine, depths: Sequence[float]) -> list[nn.Module]:
@@ -37,10 +37,9 @@ def read_features(
             (request.id, pool(s).cpu()) for request, s in zip(done, states, strict=True)
         )
 
-    layers = layers_at(engine, depths)
-    work = _prefill(
-        engine, rows, lambda real: StateReader(real, layers, receive, only_read=True), observed
-    )
+    layers, side = layers_at(engine, depths), engine.runner.side_executor()
+    reader = StateReader(Replay(side.forward), layers, receive, observed, only_read=True)
+    work = _prefill(engine, rows, reader, side.capacity)
     return torch.stack([features[i] for i in range(len(rows))]), work
 
 
@@ -48,35 +47,28 @@ def read_logits(
     engine: Engine, rows: Sequence[list[int]], replies: list[int]
 ) -> tuple[Tensor, Work]:
     """For each row of tokens, the logit of each of `replies` as the token that follows."""
-    logits = torch.empty(len(rows), len(replies))
+    logits, side = torch.empty(len(rows), len(replies)), engine.runner.side_executor()
 
     def forward(step: Step) -> list[int]:
-        read = engine.runner.logits(step, replies)
+        read = side.logits(step, replies)
         if ids := [request.id for request in step.sampled()]:
             logits[ids] = read
         return [0] * len(ids)
 
-    return logits, _prefill(engine, rows, lambda _: Replay(forward, defaultdict(int)))
+    return logits, _prefill(engine, rows, Replay(forward), side.capacity)
 
 
 def _prefill(
-    engine: Engine, rows: Sequence[list[int]], reader: Callable[[Backend], Backend],
-    observed: Callable[[list[int]], int] = lambda _: 1,
-) -> Work:  # fmt: skip
-    """Run the rows on the backend that `reader` makes of the engine's. A row's id is its place."""
-    requests, params = [], SamplingParams(max_tokens=1, seed=0)
-    for i, tokens in enumerate(rows):
-        requests.append(make_request(i, tokens, params))
-        requests[-1].observed = max(1, min(len(tokens), observed(tokens)))
+    engine: Engine, rows: Sequence[list[int]], reader: Backend, capacity: Capacity
+) -> Work:
+    """A row's id is its place."""
+    params = SamplingParams(max_tokens=1, seed=0)
+    requests = [make_request(i, tokens, params) for i, tokens in enumerate(rows)]
     requests.sort(key=lambda request: request.tokens)  # so that shared prefixes meet
-
-    with engine.runner.aside():
-        job = engine.job(suited(Continuous(), engine.paged))
-        job.backend = reader(job.backend)
-        reading = job.run(requests)
-        for request in tqdm(
-            reading, "Reading prompts", len(requests), leave=False, disable=len(requests) <= 1024
-        ):
-            if request.error:
-                raise UserError(f"{engine.model.name} cannot read a prompt: {request.error}")
-    return job.work
+    core, quiet = Core(default_policy(engine.paged), reader, capacity), len(rows) <= 1024
+    for request in tqdm(
+        answers(core, requests), "Reading prompts", len(rows), False, disable=quiet
+    ):
+        if request.error:
+            raise UserError(f"{engine.model.name} cannot read a prompt: {request.error}")
+    return core.work

@@ -18,7 +18,7 @@ from lpp.damage import damaged
 from lpp.data.records import Query
 from lpp.engine import Engine, ModelSpec
 from lpp.errors import UserError, describe, one_line
-from lpp.garbage import seldom_collected
+from lpp.gc_tuning import seldom_collected
 from lpp.perception.predictor import Log, Predictor
 from lpp.settings import Count, digest, settings
 

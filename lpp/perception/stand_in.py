@@ -5,7 +5,7 @@ from math import ceil
 
 from lpp.data.records import Prompt
 from lpp.engine import Work
-from lpp.engine.tokenizer import approximate_tokens
+from lpp.model.tokenizer import approximate_tokens
 from lpp.perception.tfidf import Tfidf
 from lpp.scheduling import Forecast
 from lpp.settings import settings

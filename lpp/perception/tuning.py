@@ -108,7 +108,7 @@ class LoraTuned(Tuned):
     dropout: Share = 0.05
 
     def load(self, folder: Path) -> None:
-        from lpp.engine.adapter import Adapter
+        from lpp.model.adapter import Adapter
 
         self.adapter = Adapter(folder)
 
@@ -116,8 +116,8 @@ class LoraTuned(Tuned):
         """The engine's model as transformers loads it, with a new adapter."""
         import torch
 
-        from lpp.engine.device import pick_device
-        from lpp.engine.loading import import_bitsandbytes, load_model, repacking_layers
+        from lpp.model.device import pick_device
+        from lpp.model.loading import import_bitsandbytes, load_model, repacking_layers
 
         import_bitsandbytes()  # as peft would
         from peft import LoraConfig, get_peft_model
@@ -168,7 +168,7 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
 
     The chat template's prefix is a third of a short row, so it is computed once for the batch.
     """
-    from lpp.engine.fused import FAMILIES
+    from lpp.model.fused import FAMILIES
 
     decoder, device = model.get_decoder(), model.device
     shared, cache = 0, {}
@@ -193,7 +193,7 @@ def _fit_memory(
     model: nn.Module, examples: Sequence[Example[T]], loss: Callable[[Sequence[Example[T]]], Tensor]
 ) -> int:
     """The tokens in a micro-batch. It switches checkpointing on if no less would do."""
-    from lpp.engine.budget import usable_memory
+    from lpp.model.budget import usable_memory
     from lpp.perception.activations import micro_batch, saved_bytes
 
     longest = max(examples, key=lambda example: len(example[0]))

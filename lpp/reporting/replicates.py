@@ -22,6 +22,24 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
     return fmean(values) - half, fmean(values) + half
 
 
+def means(runs: Sequence[Row]) -> Row:
+    """Of each figure over seeds, with its interval."""
+    row: Row = {}
+    for key in runs[0]:
+        values = [figures[key] for figures in runs]
+        if key in ("requests", "completed"):
+            row[key] = round(fmean(values))
+        else:
+            row[key], row[f"{key}_ci"] = fmean(values), interval(values)
+    return row
+
+
+def paired(own: Sequence[Row], other: Sequence[Row], keys: Sequence[str], name: str) -> Row:
+    """Ratios over the row called `name`, taken seed by seed, since both met the same requests."""
+    pairs = zip(own, other, strict=True)
+    return means([{f"{key}_over_{name}": a[key] / b[key] for key in keys} for a, b in pairs])
+
+
 def averaged(tables: Sequence[Table]) -> Table | None:
     """One table for those of several seeds, unless they do not have the same rows.
 

@@ -1,9 +1,9 @@
-"""The interface between the loop and a way of batching."""
+"""The interface between the core and a way of batching."""
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from lpp.errors import UserError
 from lpp.scheduling.blocks import BlockPool, Copy
@@ -27,6 +27,7 @@ class Step:
     copies: list[Copy] = field(default_factory=list)
     # How often the policy would repeat this step if no response ended. Only simulation uses it.
     horizon: int = 1
+    kv_tokens: int = 0  # held by all requests, with shared ones counted once
 
     def add(self, request: Request, count: int) -> None:
         self.requests.append(request)
@@ -38,15 +39,24 @@ class Step:
 
 
 class Policy(ABC):
-    """A subclass's fields are its settings; `start` sets up its state for one job."""
+    """A subclass's fields are its settings. The core takes a copy, and `start`s that."""
 
-    uses_forecasts: ClassVar[bool] = False
-    needs_forecasts: ClassVar[bool] = True  # if it uses them, it cannot run without
-    waits_for_prefill: ClassVar[bool] = False  # a forecast may come as late as the first token
+    @property
+    def uses_forecasts(self) -> bool:
+        return False
 
-    def start(self, pool: BlockPool, limits: Limits) -> None:
-        self.pool = pool
-        self.limits = limits
+    @property
+    def needs_forecasts(self) -> bool:
+        """If it uses them, whether it cannot run without."""
+        return True
+
+    @property
+    def waits_for_prefill(self) -> bool:
+        """Whether a forecast may come as late as the first token."""
+        return False
+
+    def start(self, pool: BlockPool, now: Callable[[], float]) -> None:
+        self.pool, self.now = pool, now
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
@@ -58,10 +68,18 @@ class Policy(ABC):
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
+    def remove(self, request: Request) -> None:
+        """Take it out at once, whether it runs or waits."""
+        (self.running if request in self.running else self.waiting).remove(request)
+        self.pool.release(request)
+
+    def requeue(self, request: Request) -> None:  # noqa: B027
+        """A running request has lost its blocks."""
+
     @abstractmethod
-    def schedule(self) -> Step:
+    def schedule(self, limits: Limits) -> Step:
         """Choose the next step and book its blocks. Called only while a request is unanswered."""
 
     @abstractmethod
-    def update(self) -> list[Request]:
-        """After a step: release the requests that are done, and return them."""
+    def update(self, steps: int) -> list[Request]:
+        """After so many steps: release the requests that are done, and return them."""

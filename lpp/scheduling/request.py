@@ -1,14 +1,15 @@
 """A request, and how its response is to be sampled."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from lpp.data.records import Prompt
 from lpp.scheduling.forecast import Forecast
 from lpp.settings import Count, NonNegative, settings
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop or ()),
@@ -34,7 +35,7 @@ class SamplingParams:
 
 @dataclass(slots=True, eq=False)
 class Request:
-    """One prompt on its way through the loop. It never holds a recorded length."""
+    """One prompt on its way through the core. It never holds a recorded length."""
 
     id: int
     tokens: list[int]  # the prompt, then whatever has been generated
@@ -43,8 +44,13 @@ class Request:
     seed: int = 0  # with a position, it fixes the random draw there
     forecast: Forecast | None = None
     observed: int = 1  # final prompt tokens whose outputs are read, and so never taken from a cache
-    alone: bool = False  # its keys are not in its blocks, so no prefix is shared with it
+    prompt: Prompt | None = None  # as it was given, for a predictor to read
+    streamed: bool = False  # someone reads its tokens as they come
 
+    ticket: int = 0  # its place in the order of arrival
+    rank: tuple[Any, ...] = ()  # its order's key, as last computed; the least goes first
+    alone: bool = False  # its keys are not in its blocks, so no prefix is shared with it
+    cached: int = 0  # prompt tokens found in the prefix cache; until it starts, an estimate
     prompt_len: int = field(init=False)
     computed: int = 0  # leading tokens whose keys and values are in the cache
     blocks: list[int] = field(default_factory=list)  # the block table
@@ -54,6 +60,10 @@ class Request:
     split: bool = False  # its static batch did not fit, and ran in parts
     short_of_memory: bool = False  # its limit or its error would be another with more
     error: str | None = None
+    text: str = ""
+    arrival_time: float | None = None  # these three are on the core's clock
+    first_token_time: float | None = None
+    finish_time: float | None = None
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
@@ -71,7 +81,14 @@ class Request:
     def response(self) -> list[int]:
         return self.tokens[self.prompt_len : self.prompt_len + self.length]
 
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        """End the response at its present length, unless it has ended already."""
+        if not self.finish_reason:
+            self.finish_reason, self.error = reason, error
+            self.length = 0 if error else self.generated
+
     def restart(self) -> None:
-        """Forget what was generated. The same draws will generate it again."""
-        del self.tokens[self.prompt_len :]
-        self.computed, self.blocks, self.finish_reason, self.recomputed = 0, [], None, True
+        """Forget what was generated, unless it has gone out. The same draws will make it again."""
+        if not self.streamed:
+            del self.tokens[self.prompt_len :]
+        self.recomputed = True

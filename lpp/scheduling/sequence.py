@@ -1,7 +1,5 @@
 """Sequence scheduling (Zheng et al., 2023): batch queries whose responses will be equally long."""
 
-from typing import ClassVar
-
 from lpp.scheduling.request import Request
 from lpp.scheduling.static import StaticBatch, Vanilla
 from lpp.settings import Count, settings
@@ -18,8 +16,8 @@ class SequenceScheduling(Vanilla):
         `batch_size` responses of the full limit would hold.
     """
 
-    uses_forecasts: ClassVar[bool] = True
-    needs_forecasts: ClassVar[bool] = False
+    uses_forecasts = True
+    needs_forecasts = False
 
     group_size: Count = 256
     binning: bool = True

@@ -1,6 +1,7 @@
 """Static batches: every row is computed, finished or not, until its whole batch has ended."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lpp.scheduling.blocks import BlockPool
@@ -20,8 +21,8 @@ class Vanilla(Policy):
 
     batch_size: Count = 16
 
-    def start(self, pool: BlockPool, limits: Limits) -> None:
-        super().start(pool, limits)
+    def start(self, pool: BlockPool, now: Callable[[], float]) -> None:
+        super().start(pool, now)
         self.failed: list[Request] = []  # rows that a cap cut off
         self._planned: deque[StaticBatch] = deque()
         self._cap: int | None = None
@@ -33,15 +34,25 @@ class Vanilla(Policy):
     def take(self, count: int) -> list[Request]:
         return [self.waiting.popleft() for _ in range(min(count, len(self.waiting)))]
 
-    def schedule(self) -> Step:
+    def remove(self, request: Request) -> None:
+        for held in (self.failed, *(batch.requests for batch in self._planned)):
+            if request in held:
+                held.remove(request)
+                self._planned = deque(batch for batch in self._planned if batch.requests)
+                return
+        super().remove(request)
+
+    def schedule(self, limits: Limits) -> Step:
         if not self.running:
-            self._open_batch()
-        step = self._prefill() or self._decode()
+            self._open_batch(limits)
+        # The limit can fall within a batch, when memory runs out.
+        rows = [request for request in self.running if self._room(request) > 0][: limits.rows]
+        step = self._prefill(rows, limits.tokens) or self._decode(rows)
         step.copies = self.pool.take_copies()
         return step
 
-    def update(self) -> list[Request]:
-        if any(not r.finish_reason and self._room(r) for r in self.running):
+    def update(self, steps: int) -> list[Request]:
+        if any(not r.finish_reason and self._room(r) > 0 for r in self.running):
             return []
         batch, self.running = self.running, []
         for request in batch:
@@ -51,15 +62,15 @@ class Vanilla(Policy):
                 self.failed.append(request)
         return [request for request in batch if request.finish_reason]
 
-    def _open_batch(self) -> None:
+    def _open_batch(self, limits: Limits) -> None:
         """Take as much of the next planned batch as is sure to fit in memory."""
         if not self._planned:
             self._planned.extend(self.plan())
         requests, self._cap = self._planned.popleft()
         free = self.pool.free
-        for request in requests[: self.limits.rows]:
+        for request in requests[: limits.rows]:
             # One block more, for the source of a copied prefix.
-            free -= self.pool.blocks_for(request.prompt_len + self._room(request)) + 1
+            free -= self.pool.blocks_for(len(request.tokens) + self._room(request)) + 1
             if free < 0 and self.running:
                 break
             self.running.append(request)
@@ -68,10 +79,10 @@ class Vanilla(Policy):
             for request in requests:
                 request.split = True
 
-    def _prefill(self) -> Step | None:
-        step, budget = Step(), self.limits.tokens
-        for request in self.running:
-            if budget and not request.generated:
+    def _prefill(self, rows: list[Request], budget: int) -> Step | None:
+        step = Step()
+        for request in rows:
+            if budget and (request.pending > 1 or not request.generated):
                 if not request.blocks:
                     self.pool.admit(request)
                 count = min(request.pending, budget)
@@ -80,8 +91,7 @@ class Vanilla(Policy):
                 budget -= count
         return step if step.requests else None
 
-    def _decode(self) -> Step:
-        rows = [request for request in self.running if self._room(request)]
+    def _decode(self, rows: list[Request]) -> Step:
         for request in rows:
             self.pool.extend(request, 1)
         return Step(rows, [1] * len(rows), horizon=min(map(self._room, rows)))

@@ -13,15 +13,14 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-import lpp
 from lpp.data.records import text_of
-from lpp.engine.device import dtype_name, pick_device, pick_dtype
 from lpp.errors import UserError
-from lpp.experiments.config import Timed
+from lpp.experiments.experiment import Timed
 from lpp.experiments.peers.peer import Workload
 from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
-from lpp.experiments.scheduling import Bench
+from lpp.experiments.scheduling.bench import Bench
+from lpp.model.device import dtype_name, pick_device, pick_dtype
 from lpp.reporting.tables import Column, Row, Table
 from lpp.scheduling import Vanilla
 from lpp.settings import Count, settings
@@ -134,7 +133,7 @@ def _time(run: Run, name: str, setting: Setting, workload: Workload, repeat: int
             str(task_file),
             str(result_file),
         ]
-        search = os.pathsep.join([str(Path(lpp.__file__).parents[1]), *sys.path])
+        search = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
         ended = subprocess.run(
             command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": search}
         )

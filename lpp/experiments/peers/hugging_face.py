@@ -6,9 +6,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from lpp.engine.device import pick_device
-from lpp.engine.loading import load_model
 from lpp.experiments.peers.peer import Peer, Workload
+from lpp.model.device import pick_device
+from lpp.model.loading import load_model
 
 
 class _Transformers(Peer):

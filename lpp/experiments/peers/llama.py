@@ -10,10 +10,10 @@ import torch
 
 from lpp.atomic import staged
 from lpp.engine import ModelSpec
-from lpp.engine.device import pick_device
-from lpp.engine.hub import revision
-from lpp.engine.loading import load_model
 from lpp.experiments.peers.peer import Peer, Workload
+from lpp.model.device import pick_device
+from lpp.model.hub import revision
+from lpp.model.loading import load_model
 from lpp.scheduling.blocks import common
 from lpp.settings import cache_dir, digest
 

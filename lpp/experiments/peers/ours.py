@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from lpp.engine import Engine, make_request
-from lpp.engine.kernels import fast_kernels
-from lpp.engine.paged import PagedModel
+from lpp.engine import Engine, answers, make_request
 from lpp.experiments.peers.peer import Peer, Workload
+from lpp.model.kernels import fast_kernels
+from lpp.model.paged import PagedModel
 from lpp.scheduling import Continuous, LengthAware, SamplingParams
 
 
@@ -21,19 +21,19 @@ class Ours(Peer):
 
     def answer(self, workload: Workload) -> list[list[int]]:
         policy = Continuous() if self.setting.get("policy") == "continuous" else LengthAware()
-        self._job = self._engine.job(policy, "replay", dict(enumerate(workload.lengths)))
+        self._core = self._engine.core(policy, "replay")
         params = SamplingParams(
             max_tokens=max(512, *workload.lengths), temperature=workload.temperature, seed=0
         )
         requests = [make_request(i, prompt, params) for i, prompt in enumerate(workload.prompts)]
-        list(self._job.run(requests))
+        list(answers(self._core, requests, workload.lengths.__getitem__))
         return [request.response for request in requests]
 
     def facts(self) -> dict[str, Any]:
         """The limit is the matrix products at the best measured rate, and then the reads of the KV
         cache at the measured bandwidth. It charges nothing for reading weights in small batches."""
-        runner, work = self._engine.runner, self._job.work
-        facts = {"path": runner.path_name, "largest_batch": self._job.largest_batch}
+        runner, work = self._engine.runner, self._core.work
+        facts = {"path": runner.path_name, "largest_batch": self._core.largest_batch}
         if not isinstance(runner.path, PagedModel):
             return facts
         device, dtype, config = runner.device, runner.model.dtype, runner.model.config

@@ -22,6 +22,7 @@ _FIGURES: dict[str, Callable[..., Figure]] = {
         scheduling.overhead,
         scheduling.timeline,
         routing.routing,
+        routing.online,
     )
 }
 _STYLE = {

@@ -1,0 +1,1 @@
+"""How well predictors perceive length."""

@@ -1,0 +1,1 @@
+"""Batch jobs: throughput under each policy."""

@@ -1,0 +1,1 @@
+"""Requests that arrive over time: latency under each order and each router."""
