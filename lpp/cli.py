@@ -6,6 +6,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,6 +18,9 @@ EXPERIMENTS = {
     "eval-perception": "score how well predictors perceive length",
     "bench-schedule": "run the scheduling and routing benchmarks",
 }
+_ROUTERS = (
+    "lpp", "preble", "preble_length", "lmetric", "sglang", "least_outstanding", "round_robin",
+)  # fmt: skip
 _TRUST = "run code that comes with the model"
 _REFUSED, _INTERRUPTED = 2, 130
 _STATUS = (
@@ -81,6 +85,10 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--predictor", type=Path, required=True, metavar="DIR", help="from lpp train-predictor"
     )
+    purpose = "an OpenAI-compatible server, on lpp's engine or in front of your servers"
+    _serve_options(commands.add_parser("serve", help=purpose, description=purpose))
+    purpose = "show what lpp serve would gain on a log of your own traffic"
+    _replay_options(commands.add_parser("replay", help=purpose, description=purpose))
     for name, purpose in EXPERIMENTS.items():
         commands.add_parser(name, help=f"{purpose} (takes Hydra's KEY=VALUE)")
 
@@ -134,6 +142,61 @@ def _generate_options(command: argparse.ArgumentParser) -> None:
 
     add = command.add_argument_group("scheduling").add_argument
     add("--predictor", type=Path, metavar="DIR", help="schedule on this predictor's lengths")
+    _capacity_options(add)
+
+
+def _serve_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_mutually_exclusive_group(required=True).add_argument
+    add("--model", metavar="NAME", help="serve this hub id or folder on lpp's engine")
+    add("--upstream", action="append", metavar="URL", help="one of your servers; may be repeated")
+
+    add = command.add_argument_group("with --model").add_argument
+    _loading_options(add)
+    _capacity_options(add)
+    add("--trust-remote-code", action="store_true", help=_TRUST)
+
+    add = command.add_argument_group("with --upstream").add_argument
+    add(
+        "--slots", type=_count, metavar="N", help="requests that each runs at once (default: asked)"
+    )
+    add("--upstream-key", metavar="KEY", help="the servers' API key; or set LPP_UPSTREAM_KEY")
+    add("--stall", type=_positive, metavar="SECONDS", help="of silence in a stream (default: 120)")
+
+    add = command.add_argument_group("listening").add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1; any other needs a key")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="that clients must send; or set LPP_API_KEY")
+    add("--no-api-key", action="store_true", help="let other machines in with no key")
+
+    add = command.add_argument_group("the queue").add_argument
+    add("--order", choices=("lpp", "arrival"), default="lpp", help="default: lpp, short ones first")
+    add("--router", choices=_ROUTERS, metavar="NAME", help=f"{', '.join(_ROUTERS)} (default: lpp)")
+    add("--predictor", type=Path, metavar="DIR", help="default: lengths are learned from traffic")
+    add("--state", type=Path, metavar="DIR", help="keep what is learned across restarts")
+    add("--log", type=Path, metavar="FILE", help="record prompts, lengths and times, as .jsonl")
+    add("--max-queue", type=_count, default=4096, metavar="N", help="waiting requests (4096)")
+    add("--max-wait", type=_positive, default=300.0, metavar="SECONDS", help="for a place (300)")
+
+
+def _replay_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("log", type=Path, metavar="LOG", help="a table of prompts, lengths and perhaps timestamps")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="for the report")
+    add("--column", metavar="NAME", help="read the prompts from this column alone")
+    add(
+        "--slots", type=_count, metavar="N", help="requests that a server runs at once (default: 4)"
+    )
+    add("--servers", type=_count, metavar="N", help="default: as many as the log names, or 1")
+    either = command.add_mutually_exclusive_group().add_argument
+    either(
+        "--load", type=_positive, metavar="SHARE", help="of capacity (default: the log's, or 0.9)"
+    )
+    either("--rate", type=_positive, metavar="N", help="the same, in requests a second")
+    add("--token-time", type=_positive, metavar="SECONDS", help="default: the log's, or 0.02")
+    add("--url", help="also send the prompts to this server, and measure it")
+
+
+def _capacity_options(add: Callable[..., object]) -> None:
     add("--kv-tokens", type=_count, metavar="N", help="KV cache size (default: from free memory)")
     add("--max-rows", type=_count, metavar="N", help="most rows in a step (default: by device)")
     add("--replicas", type=_count, default=1, metavar="N", help="engines to run at once, on Ray")
@@ -143,6 +206,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def _encoding(name: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lpp.cluster.replicas import Replicas
+from lpp.cluster.router import Router
 from lpp.data.chats import as_prompt, continued, is_message, token_ids
 from lpp.data.records import Prompt, Raw
 from lpp.engine import CostModel, Engine, EngineSpec, ModelSpec, answers, encoded_request
@@ -20,7 +21,7 @@ from lpp.model.tokenizer import approximate_tokens
 from lpp.outputs import Handle, Output
 from lpp.perception import load_predictor
 from lpp.perception.forecasters import forecaster_for
-from lpp.scheduling import LengthAware, Policy, Request, SamplingParams
+from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams
 
 __all__ = ["LLM", "Output", "SamplingParams"]
 
@@ -44,6 +45,7 @@ class LLM:
     model: a hub id or a folder.
     predictor: a folder saved by `train_predictor.py`, for the policy to schedule on.
     replicas: with more than one, each is a Ray actor with its own GPU or share of the cores.
+    router: places requests on the replicas.
     backend: `replay` and `simulate` end responses at the `lengths` given to `generate`, and
         `simulate` needs a `cost` model instead of weights.
     """
@@ -62,6 +64,7 @@ class LLM:
         policy: Policy | None = None,
         predictor: str | Path | None = None,
         replicas: int = 1,
+        router: Router | None = None,
         backend: BackendName = "live",
         cost: CostModel | None = None,
     ) -> None:
@@ -88,13 +91,14 @@ class LLM:
         self.predictor = load_predictor(predictor, reader) if predictor else None
         if self.predictor:
             self.predictor.warm_up()  # before the KV cache takes the rest of the GPU
-        self.server = self.engine if replicas == 1 else Replicas(spec, limits, replicas)
+        self.server = self.engine if replicas == 1 else Replicas(spec, limits, replicas, router)
         paged = backend == "simulate" or self.server.paged
         self.policy = policy or default_policy(paged, LengthAware())
         self._tokenizer = None if backend == "simulate" else self.engine.tokenizer
         prefilling = self.engine if replicas == 1 and backend != "simulate" else None
         forecaster = forecaster_for(self.predictor, self.policy, prefilling)
-        self._core = SharedCore(self.server.core(self.policy, backend, forecaster, text=True))
+        core = self.server.core(self.policy, backend, forecaster, text=True)
+        self.core, self.capacity = SharedCore(core), core.capacity
         self._ids = count()
 
     @seldom_collected()
@@ -123,7 +127,7 @@ class LLM:
         lengths: Sequence[int] | None = None,
     ) -> list[Output]:
         """Like `generate`, with no chat template. Control tokens in the text are taken as such."""
-        return self._all(prompts, sampling_params, _raw, None, lengths)
+        return self._all(prompts, sampling_params, as_raw, None, lengths)
 
     def stream(
         self,
@@ -153,13 +157,20 @@ class LLM:
         length: where `replay` and `simulate` end it.
         """
         self._check_lengths(length)
-        request = self._request(Item(0, prompt, params or SamplingParams()), template_args)
+        request = self.request(Item(0, prompt, params or SamplingParams()), template_args)
         request.streamed = True
-        return Handle(self._core, request, length)
+        return Handle(self.core, request, length)
+
+    def forecast(self, prompt: Any) -> Forecast:
+        """The predictor's, with nothing generated."""
+        if not self.predictor:
+            raise UserError("this LLM was given no predictor")
+        with self.core.paused():  # the predictor may read with the very model that generates
+            return self.predictor.predict([prompt])[0]
 
     def close(self) -> None:
         """End what is unanswered with an error, and free the model's memory."""
-        self._core.close()
+        self.core.close()
         if isinstance(self.server, Replicas):
             self.server.close()
         self.engine.unload()
@@ -180,7 +191,7 @@ class LLM:
         def request(item: Item) -> Request:
             if item.id in unanswered:
                 raise UserError(f"two prompts have the index {item.id}; each needs its own")
-            made = self._request(item, template_args)
+            made = self.request(item, template_args)
             indices[made.id] = item.id
             unanswered.add(item.id)
             return made
@@ -195,9 +206,10 @@ class LLM:
             return Output.of(done, index)
 
         requests = list(map(request, items)) if isinstance(items, list) else map(request, items)
-        return (output(done) for done in answers(Channel(self._core), requests, length, window))
+        return (output(done) for done in answers(Channel(self.core), requests, length, window))
 
-    def _request(self, item: Item, template_args: Mapping[str, Any] | None) -> Request:
+    def request(self, item: Item, template_args: Mapping[str, Any] | None = None) -> Request:
+        """For `core`. If the prompt is bad, the request has an `error`."""
         prompt, args = item.prompt, {**(template_args or {}), **item.template_args}
 
         def encode(given: Prompt) -> list[int]:
@@ -240,7 +252,7 @@ class LLM:
         return sorted(outputs, key=lambda output: output.index)
 
 
-def _raw(value: Any) -> Prompt:
+def as_raw(value: Any) -> Prompt:
     if isinstance(prompt := as_prompt(value), str):
         return Raw(prompt)
     if token_ids(prompt) is None:

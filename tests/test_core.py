@@ -144,17 +144,17 @@ def test_threads_get_their_own_answers_from_shared_batches(llm, gate, prompts, e
     gate.clear()
     with ThreadPoolExecutor(10) as pool:
         calls = [pool.submit(llm.generate, [prompt], PARAMS) for prompt in prompts]
-        while len(llm._core._listeners) < 10:
+        while len(llm.core._listeners) < 10:
             time.sleep(0.001)
         gate.set()
     assert [call.result()[0].token_ids for call in calls] == expected
-    assert llm._core._core.work.steps <= 57
+    assert llm.core._core.work.steps <= 57
 
 
 def test_a_slow_source_holds_up_no_answer(llm):
     def items():
         yield 0, "Hello", PARAMS
-        while llm._core._listeners:
+        while llm.core._listeners:
             time.sleep(0.01)
         fed.append(time.monotonic())
         yield 1, "Again", PARAMS
@@ -169,7 +169,7 @@ def test_a_stream_that_is_dropped_frees_its_kv(llm):
     next(stream)
     stream.close()
     llm.generate("Hi", SamplingParams(max_tokens=1))
-    core = llm._core._core
+    core = llm.core._core
     assert core.pool.free == core.pool.capacity and core.work.steps < 900
 
 

@@ -61,7 +61,7 @@ def steps():
             assert request.blocks or pool.admit(request)
             pool.extend(request, request.pending)
             step.add(request, request.pending)
-        step.copies = pool.take_copies()
+        step.copies = pool.end_step()
         yield step
         for request in running:
             request.computed = len(request.tokens)

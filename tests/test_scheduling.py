@@ -88,6 +88,12 @@ def test_lpp_starts_the_long_response_first():
     assert simulate(LengthAware(), lengths, lengths, rows=3)[0].work.steps < 440
 
 
+def test_lpp_finds_the_long_response_with_no_predictor_even_behind_long_prompts():
+    core, requests, _ = simulate(LengthAware(), [64] * 12 + [400], rows=3, prompt=100)
+    assert requests[12].first_token_time < requests[0].finish_time
+    assert core.work.steps <= 4 * 64 + 400 and not any(r.recomputed for r in requests)
+
+
 def test_lpp_keeps_the_kv_of_a_request_that_outruns_its_forecast():
     core, requests, _ = simulate(LengthAware(), [200] + [30] * 9, [5] + [30] * 9, rows=2)
     assert not any(r.recomputed for r in requests)

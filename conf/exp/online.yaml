@@ -10,7 +10,7 @@ defaults:
   - _self_
 
 experiment:
-  _target_: lpp.experiments.serving.online.Online
+  _target_: lpp.experiments.serving.online.Latency
   arrivals: [burst, poisson] # also bursty, and log for the times in data.path=
   kv_tokens: [8192, null] # null is all that the engine has
   burst: 200 # requests that come at once

@@ -7,6 +7,7 @@ defaults:
   - /predictor@experiment.methods.lora_paper: lora_paper
   - /predictor@experiment.baselines.constant: constant
   - /predictor@experiment.baselines.tfidf: tfidf
+  - /predictor@experiment.baselines.online: online
   - /predictor@experiment.probe: probe
   - _self_
 

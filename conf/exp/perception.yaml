@@ -2,6 +2,7 @@
 defaults:
   - /predictor@experiment.predictors.constant: constant
   - /predictor@experiment.predictors.tfidf: tfidf
+  - /predictor@experiment.predictors.online: online
   - /predictor@experiment.predictors.bert: bert
   - /predictor@experiment.predictors.pia: pia
   - /predictor@experiment.predictors.po: po

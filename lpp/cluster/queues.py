@@ -5,7 +5,16 @@ from collections.abc import Callable
 from dataclasses import field
 from math import ceil
 
-from lpp.scheduling import BlockPool, Continuous, Gittins, Limits, Order, Request, Step
+from lpp.scheduling import (
+    ArrivalOrder,
+    BlockPool,
+    Continuous,
+    Gittins,
+    Limits,
+    Order,
+    Request,
+    Step,
+)
 from lpp.settings import Count, settings
 
 
@@ -18,6 +27,10 @@ class HitRatioGroups(Continuous):
 
     groups: Count = 10
     quota: Count = 10
+
+    def __post_init__(self) -> None:
+        if self.order != ArrivalOrder():
+            raise ValueError("order: within a group, requests go in order of arrival")
 
     def start(self, pool: BlockPool, now: Callable[[], float]) -> None:
         super().start(pool, now)

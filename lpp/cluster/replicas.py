@@ -76,6 +76,8 @@ class Replicas:
             if isinstance(cause := getattr(error, "cause", None), UserError):
                 raise cause from None  # it would be the same on any replica
             reason = " ".join(repr(cause).split())[:200] if cause else "its process ended"
+            if replica not in self.actors:
+                raise UserError("the replicas are closed") from None
             self.ray.kill(self.actors.pop(replica))
             if not self.actors:
                 raise UserError(f"every replica has died; the last because {reason}") from error
@@ -131,7 +133,7 @@ class ReplicasCore:
             (policy, backend, text),
         )
         self._order = policy.order if isinstance(policy, Continuous) else ArrivalOrder()
-        self._closed = False
+        self.capacity, self._closed = replicas.capacity, False
         self.clear()
 
     def clear(self) -> None:
@@ -237,4 +239,3 @@ class ReplicasCore:
         request.finish_time = self.now()
         del self._requests[request.id]
         self._aborted.discard(request.id)
-        self._forecaster.observe(request)

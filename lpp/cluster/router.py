@@ -78,7 +78,9 @@ class Router(ABC):
         cached, self.alive = self.tree.cached(flight.leaf), among or self.up
         if among:
             cached = [count if replica in among else 0 for replica, count in enumerate(cached)]
-        replica = flight.replica = self.choose(flight, cached)
+        replica = flight.replica = (
+            among[0] if among and len(among) == 1 else self.choose(flight, cached)
+        )
         flight.missed = request.prompt_len - cached[replica]
         self.flights[request.id] = flight
         self.outstanding[replica] += 1

@@ -8,10 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lpp.commands import openai_batch
 from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extended
 from lpp.commands.output import job_files
-from lpp.commands.row_settings import own_settings
 from lpp.data.chats import as_chat, with_system
 from lpp.data.files import InputRow
 from lpp.engine import Engine, ModelSpec
@@ -21,6 +19,8 @@ from lpp.model.chat_template import check_template_args, unchanged
 from lpp.model.hub import revision
 from lpp.model.tokenizer import Tokenizer
 from lpp.perception.saved import read_manifest
+from lpp.serving.protocol import batch_result
+from lpp.serving.request_settings import own_settings
 
 WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
 
@@ -129,7 +129,7 @@ def _stands(
         record = body["choices"][0] | {"num_tokens": body["usage"]["completion_tokens"]}
     return not (
         form not in (None, unchanged)
-        or (item.draws and item.params.temperature)
+        or (item.draws is not None and item.params.temperature)
         or any(map(tokenizer.has_control, item.params.stop))
         or (record["finish_reason"] == "length" and record["num_tokens"] < item.params.max_tokens)
     )
@@ -140,7 +140,7 @@ def _result(output: Output, row: InputRow, error: str | None, model: str) -> Res
         output = Output(output.index, "", [], "error", 0, error)
     tokens = len(output.token_ids)
     if row.is_request:
-        record = openai_batch.response(row.fields["custom_id"], model, output)
+        record = batch_result(row.fields["custom_id"], model, output)
     else:
         added: dict[str, Any] = {
             "response": output.text,

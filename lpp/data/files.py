@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from lpp.data.delimited import read_csv, read_txt
-from lpp.data.logs import recorded_lengths
+from lpp.data.logs import recorded_lengths, was_cut
 from lpp.data.parquet import read_parquet
-from lpp.data.records import Messages, Query
+from lpp.data.records import CutQuery, Messages, Query
 from lpp.data.shapes import Asked, Shape
 from lpp.data.source import Source
 from lpp.data.text_files import Values, read_json, read_json_lines
@@ -88,7 +88,8 @@ def read_queries(path: Path, column: str | None = None) -> list[Query]:
         try:
             if row.error or row.fields.get("finish_reason") == "error":
                 raise UserError(row.error or row.fields.get("error"))
-            queries.append(Query(row.prompt, recorded_lengths(row.fields)))
+            kind = CutQuery if was_cut(row.fields) else Query
+            queries.append(kind(row.prompt, recorded_lengths(row.fields)))
         except UserError as error:
             left_out, first = left_out + 1, first or f"line {row.line}: {error}"
     if not queries:

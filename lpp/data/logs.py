@@ -36,3 +36,9 @@ def recorded_lengths(fields: dict[str, Any]) -> tuple[int, ...]:
             cause = f"{name} must be a whole number from 1 to {MAX_LENGTH:,}"
             raise UserError(f"{cause}, not {dumps(value):.40}") from None
     return ()
+
+
+def was_cut(fields: dict[str, Any]) -> bool:
+    """Whether the row says that its response would have gone on."""
+    reasons = (value for name, value in fields.items() if folded(name) == "finish_reason")
+    return folded(str(next(reasons, None))) in ("length", "max_tokens", "abort")

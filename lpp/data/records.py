@@ -31,6 +31,10 @@ class Query:
     lengths: tuple[int, ...] = ()  # of recorded responses; when sampled, one for each temperature
 
 
+class CutQuery(Query):
+    """Its recorded response was cut or abandoned, so its length is only a lower bound."""
+
+
 @dataclass(frozen=True)
 class Splits:
     train: list[Query]

@@ -271,7 +271,11 @@ def _settings(cells: _Cells) -> dict[str, Any]:
 def _request(fields: dict[str, Any]) -> Asked:
     if (url := fields.get("url", _URLS[0])) not in _URLS:
         raise UserError(f"only {_URLS[0]} is supported, not {url}")
-    body = fields["body"]
+    return chat_request(fields["body"])
+
+
+def chat_request(body: Any) -> Asked:
+    """The body of a request for a chat completion, in a batch file or over HTTP."""
     if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
         raise UserError("the request's body needs a list of messages")
     settings = {key: value for key, value in body.items() if value is not None}

@@ -12,14 +12,13 @@ from pydantic import TypeAdapter, ValidationError
 from lpp.data.chats import folded
 from lpp.data.files import read_rows
 from lpp.data.json_text import dumps
-from lpp.data.logs import LENGTHS, recorded_lengths
+from lpp.data.logs import LENGTHS, recorded_lengths, was_cut
 from lpp.data.records import Messages
 from lpp.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _TIME: TypeAdapter[datetime] = TypeAdapter(datetime)
-_CUT = ("length", "abort", "max_tokens")
 
 
 class Logged(NamedTuple):
@@ -41,19 +40,19 @@ def read_log(path: Path, column: str | None = None) -> Iterator[Logged]:
                 raise UserError(row.error or "its answer ended in an error")
             if not (lengths := recorded_lengths(fields)):
                 raise UserError(f"it has no length, which may be called {', '.join(LENGTHS[:4])}")
-            time = _seconds(fields.get("timestamp"))
+            time = seconds(fields.get("timestamp"))
         except UserError as error:
             left_out, first = left_out + 1, first or f"line {row.line}: {error}"
             continue
         kept += 1
-        yield Logged(row.prompt, lengths[0], time, reason in _CUT, fields | row.settings)
+        yield Logged(row.prompt, lengths[0], time, was_cut(fields), fields | row.settings)
     if not kept:
         raise UserError(f"{path}: no row can be used ({first})")
     if left_out:
         log.warning("Left out %d rows of %s that are in error, first at %s", left_out, path, first)
 
 
-def _seconds(value: Any) -> float | None:
+def seconds(value: Any) -> float | None:
     """From an ISO date, or a number: seconds, or milliseconds if it is too large for those."""
     if value is None or not str(value).strip():
         return None

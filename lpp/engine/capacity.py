@@ -17,6 +17,13 @@ class Capacity:
     vocab_size: int | None = None
     shared_context: int | None = None  # a request that may grow past this must run alone
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt with its answer."""
+        return min(
+            self.context or self.kv_tokens, self.kv_tokens // self.block_size * self.block_size
+        )
+
     def pool(self) -> BlockPool:
         return BlockPool(self.kv_tokens, self.block_size, self.idle_tokens)
 

@@ -17,6 +17,8 @@ from lpp.scheduling.request import FinishReason
 
 log = logging.getLogger(__name__)
 
+_SHRUNK_STEPS = 1024  # after running out of memory, until full steps are tried again
+
 
 @dataclass(slots=True)
 class Delta:
@@ -57,7 +59,7 @@ class Core:
         self.forecaster = forecaster or Forecaster()
         self.backend = self.forecaster.watching(backend)
         self.now = self.backend.now
-        self.work, self.largest_batch = Work(), 0
+        self.work, self.largest_batch, self._shrunk_until = Work(), 0, 0
         self._requests: dict[int, Request] = {}
         self.clear()
 
@@ -74,13 +76,19 @@ class Core:
             request.arrival_time = self.now()
         if error := request.error or self.capacity.fit(request):
             request.finish("error", error)
-            self._ended[request] = None
+        elif request.generated >= request.limit or (
+            request.generated and self.backend.stops(request)
+        ):
+            # Another replica had streamed it to its end, and died before it said so.
+            request.finish("stop" if self.backend.stops(request) else "length")
+        if request.finish_reason:
+            self._unreported[request] = None
         else:
             self._arrived[request] = None
 
     def abort(self, id: int) -> None:
         """Its KV is free at once, and the next step gives its last delta."""
-        if (request := self._requests.get(id)) and request not in self._ended:
+        if (request := self._requests.get(id)) and request not in self._unreported:
             request.finish("abort")
             self._withdraw(request)
 
@@ -90,9 +98,9 @@ class Core:
         try:
             if self._arrived:
                 self._enqueue()
-            if not self._ended and self._requests:  # a refusal or an abort is reported at once
+            if not self._unreported and self._requests:  # a refusal or an abort is reported at once
                 self._run(self.policy.schedule(self._limits), until, deltas)
-            if self._ended:
+            if self._unreported:
                 self._report(deltas)
         except BaseException:
             self.clear()  # it may have stopped anywhere, so nothing in the cache can be trusted
@@ -107,7 +115,7 @@ class Core:
         self.policy = copy.copy(self._settings)  # the caller's object stays mere settings
         self.policy.start(self.pool, self.now)
         self._arrived: dict[Request, None] = {}  # the policy has yet to get them
-        self._ended: dict[Request, None] = {}  # their last deltas have yet to go out
+        self._unreported: dict[Request, None] = {}  # their last deltas have yet to go out
         self._texts: dict[Request, Detokenizer] = {}
 
     def _enqueue(self) -> None:
@@ -117,13 +125,13 @@ class Core:
             self.policy.add(request)
 
     def _withdraw(self, request: Request) -> None:
-        self._ended[request] = None
+        self._unreported[request] = None
         if request in self._arrived:
             del self._arrived[request]
         else:
             self.policy.remove(request)
             # A static batch may have been waiting for it alone.
-            self._ended |= dict.fromkeys(self.policy.update(0))
+            self._unreported |= dict.fromkeys(self.policy.update(0))
 
     def _run(self, step: Step, until: float, deltas: dict[Request, Delta]) -> None:
         pool = self.pool
@@ -134,6 +142,8 @@ class Core:
             self._shrink(step)
             return
         self.work += work
+        if self._limits is not self.capacity.limits and self.work.steps >= self._shrunk_until:
+            self._limits = self.capacity.limits  # what did not fit has likely gone by now
         self.largest_batch = max(self.largest_batch, len(step.requests))
         sampled, stops, more = iter(tokens), self.backend.stops, work.steps - 1
         for request, count in zip(step.requests, step.counts, strict=True):
@@ -152,7 +162,7 @@ class Core:
                 stopped = self._read(request, work.steps, stopped, deltas)
             if stopped or request.generated >= request.limit:
                 request.finish("stop" if stopped else "length")
-        self._ended |= dict.fromkeys(self.policy.update(work.steps))
+        self._unreported |= dict.fromkeys(self.policy.update(work.steps))
 
     def _read(
         self, request: Request, count: int, stopped: bool, deltas: dict[Request, Delta]
@@ -176,20 +186,19 @@ class Core:
         return stopped
 
     def _report(self, deltas: dict[Request, Delta]) -> None:
-        ended, self._ended = self._ended, {}
+        ended, self._unreported = self._unreported, {}
         for request in ended:
             del self._requests[request.id]
-            self._texts.pop(request, None)
             request.finish_time = self.now()
             delta = deltas.setdefault(request, Delta(request.id))
             delta.finish_reason = request.finish_reason
+            if (reader := self._texts.pop(request, None)) and request.streamed:
+                request.text += (held := reader.finish())  # an abort finds some still held back
+                delta.text += held
             if not request.streamed:
                 delta.token_ids = request.response
                 delta.text = request.text = self._text(request, delta.token_ids)
             self.backend.remove(request)
-            self.forecaster.observe(request)
-        if not self._requests:
-            self._limits = self.capacity.limits
 
     def _text(self, request: Request, tokens: list[int]) -> str:
         if not (self._tokenizer and tokens):
@@ -199,10 +208,11 @@ class Core:
 
     def _shrink(self, step: Step) -> None:
         """After running out of memory. Requests that were decoding keep their tokens and KV."""
+        rows, tokens = min(len(self.policy.running), self._limits.rows), self._limits.tokens
         for request in self.pool.retract():
             self.policy.requeue(request)
         if self._limits != Limits(1, 1):
-            rows, tokens = len(step.requests), self._limits.tokens
+            self._shrunk_until = self.work.steps + _SHRUNK_STEPS
             self._limits = Limits(max(1, rows // 2), max(1, tokens // 2))
             log.warning("Out of memory; going on with at most %d rows a step", self._limits.rows)
             return

@@ -1,7 +1,8 @@
 """Computes steps on one KV cache: a step in, tokens out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from lpp.engine.sampler import sample
 from lpp.model.device import current
 from lpp.model.padded import UnpaddedModel
 from lpp.model.paths import ModelPath
+from lpp.model.threads import FreeCores
 from lpp.scheduling import Request, Step
 
 
@@ -17,6 +19,9 @@ class Executor:
     def __init__(self, path: ModelPath, attention: str | None, capacity: Capacity) -> None:
         """`attention` is the model's own, if it now has ours."""
         self.capacity, self._device = capacity, path.model.device
+        self._cores: Callable[[], Any] = (
+            FreeCores().only if self._device.type == "cpu" else nullcontext
+        )
         self._paths: list[ModelPath] = [path, UnpaddedModel(path.model, attention)]
 
     def forward(self, step: Step) -> list[int]:
@@ -49,7 +54,7 @@ class Executor:
     @contextmanager
     def _computing(self) -> Iterator[None]:
         try:
-            with torch.inference_mode(), current(self._device):
+            with torch.inference_mode(), current(self._device), self._cores():
                 yield
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):

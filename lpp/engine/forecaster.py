@@ -15,6 +15,3 @@ class Forecaster:
 
     def annotate(self, requests: list[Request]) -> None:
         """Give new arrivals their forecasts, before they are queued."""
-
-    def observe(self, finished: Request) -> None:
-        """Learn from a request that has ended."""

@@ -11,8 +11,13 @@ from lpp.errors import one_line
 from lpp.scheduling import Request, SamplingParams
 from lpp.settings import digest
 
-STALL_S = 0.25  # a source that takes this long over one request is waiting for it to arrive
+STALL_S = 0.25  # a caller that has been idle for this long is waiting for requests to arrive
 _REFILL = 0.75  # of the window; topping it up in chunks lets a predictor work in batches
+
+
+def idle_clock() -> float:
+    """It advances while this process waits, and not while it computes."""
+    return time.monotonic() - time.process_time()
 
 
 def make_request(id: int, tokens: list[int], params: SamplingParams, key: object = None) -> Request:
@@ -53,14 +58,14 @@ def answers(
     try:
         while unanswered or not exhausted:
             filling = not exhausted and len(unanswered) <= _REFILL * most
+            began = idle_clock()
             while filling:
-                asked = time.monotonic()
                 if exhausted := (request := next(source, None)) is None:
                     break
                 assert request
                 core.add(request, length(request.id))
                 unanswered[request.id] = request
-                stalled = may_stall and time.monotonic() - asked > STALL_S
+                stalled = may_stall and idle_clock() - began > STALL_S
                 filling = len(unanswered) < most and not stalled
             for delta in core.step():
                 if delta.finish_reason:

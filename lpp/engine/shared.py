@@ -2,16 +2,15 @@
 
 import atexit
 import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from lpp.engine.core import Delta, Steppable
-from lpp.engine.job import STALL_S
+from lpp.engine.job import STALL_S, idle_clock
 from lpp.errors import UserError
 from lpp.model.threads import release_threads
 from lpp.scheduling import Request
@@ -37,11 +36,14 @@ class SharedCore:
         self._core = core
         self._state = threading.Condition()  # guards the rest, and is never held for long
         self._stepping = threading.Lock()
+        self._turnstile = (
+            threading.Lock()
+        )  # or the stepping thread would take its lock straight back
         self._calls: list[Callable[[], None]] = []  # for the core, before its next step
         self._listeners: dict[int, Listener] = {}
         self._thread: threading.Thread | None = None
         self._in_background = self._closed = False
-        self._attended = 0.0  # when a caller last added or stepped
+        self._attended = 0.0  # on `idle_clock`, when there was last a step or no work
 
     def add(
         self, request: Request, length: int | None, listener: Listener, attended: bool = False
@@ -50,7 +52,8 @@ class SharedCore:
         with self._state:
             if self._closed:
                 raise UserError("this engine is closed")
-            request.arrival_time, self._attended = self._core.now(), time.monotonic()
+            request.arrival_time = self._core.now()
+            self._attended = self._attended if self._listeners else idle_clock()
             if not attended or next(iter(self._listeners.values()), listener) != listener:
                 self._hand_over()
             self._listeners[request.id] = listener
@@ -73,9 +76,16 @@ class SharedCore:
         if self._in_background or not self._listeners:
             release_threads()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Between two steps."""
+        with self._turnstile, self._stepping:
+            yield
+            release_threads()
+
     def close(self) -> None:
         """Wait for the present step, and end whatever is unanswered with an error."""
-        with self._stepping:
+        with self.paused():
             self._fail(UserError("this engine is closed"), for_good=True)
         if (thread := self._thread) and thread is not threading.current_thread():
             thread.join()
@@ -94,7 +104,7 @@ class SharedCore:
         with self._state:
             while self._listeners and not self._in_background:
                 self._state.wait(STALL_S)
-                if time.monotonic() - self._attended > STALL_S and not self._stepping.locked():
+                if idle_clock() - self._attended > STALL_S and not self._stepping.locked():
                     self._in_background = True
             if not self._listeners:
                 self._thread, self._in_background = None, False
@@ -102,6 +112,8 @@ class SharedCore:
             return bool(self._listeners)
 
     def _step(self) -> None:
+        with self._turnstile:
+            pass
         with self._stepping:
             try:
                 with self._state:
@@ -121,7 +133,7 @@ class SharedCore:
                 own[self._listeners[delta.id]].append(delta)
                 if delta.finish_reason:
                     del self._listeners[delta.id]
-            self._attended = time.monotonic()
+            self._attended = idle_clock()
             if not self._listeners:
                 self._state.notify()
         for listener, theirs in own.items():

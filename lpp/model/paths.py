@@ -133,7 +133,7 @@ def _error(path: ModelPath, texts: list[list[int]], expected: list[Tensor]) -> f
                 pool.admit(request)
             pool.extend(request, request.pending)
             step.add(request, request.pending)
-        step.copies = pool.take_copies()
+        step.copies = pool.end_step()
         got.append(path(step).clone())
         for request, text, logits in zip(requests, texts, expected, strict=True):
             request.computed = len(request.tokens)

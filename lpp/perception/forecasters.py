@@ -22,7 +22,9 @@ def forecaster_for(
     """`prefilling` is the engine that will really compute the prompts, if it is in this process."""
     if not (predictor and policy.uses_forecasts):
         return Forecaster()
-    if prefilling and policy.waits_for_prefill and predictor.tail_read(prefilling):
+    # A model with a shared context may take several passes for a step, which cannot be read as one.
+    readable = prefilling and not prefilling.capacity().shared_context
+    if prefilling and readable and policy.waits_for_prefill and predictor.tail_read(prefilling):
         return FromPrefill(predictor)
     return OnArrival(predictor)
 

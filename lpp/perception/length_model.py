@@ -19,7 +19,7 @@ from lpp.scheduling import Forecast
 
 Floats = NDArray[np.float64]
 
-FORMAT = 1
+FORMAT, FILE = 1, "lengths.safetensors"
 WINDOW = 4096  # answers that are remembered
 EDGES = np.concatenate([[0], 2 ** np.arange(2, 17.1, 0.5)])
 _CELLS = len(EDGES) - 1

@@ -6,16 +6,14 @@ from pathlib import Path
 from typing import ClassVar
 
 from lpp.data.chats import as_chat, as_prompt, token_ids
-from lpp.data.records import Prompt, Query
+from lpp.data.records import CutQuery, Prompt, Query
 from lpp.engine import Work
 from lpp.perception.features import Features, features
-from lpp.perception.length_model import LengthModel
+from lpp.perception.length_model import FILE, LengthModel
 from lpp.perception.predictor import Log, Predictor
 from lpp.perception.prompting import as_text
 from lpp.scheduling import Forecast
 from lpp.settings import settings
-
-FILE = "lengths.safetensors"
 
 
 @settings
@@ -28,7 +26,11 @@ class Online(Predictor):
         model = LengthModel()
         for query in queries:
             length = round(self.label(query))
-            model.learn(self._features(query.prompt), length, cut=length >= self.limit)
+            model.learn(
+                self._features(query.prompt),
+                length,
+                isinstance(query, CutQuery) or length >= self.limit,
+            )
         model.save(folder / FILE)
 
     def load(self, folder: Path) -> None:

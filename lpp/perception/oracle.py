@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-import numpy as np
-
 from lpp.data.records import Prompt, Query
 from lpp.errors import UserError
 from lpp.perception.predictor import Predictor
@@ -39,7 +37,4 @@ class Oracle(Predictor):
         ]
 
     def _forecast(self, length: int) -> Forecast:
-        if self.target != "exact":
-            return Forecast(length)
-        edges = np.array([length - 1, length], float)
-        return Forecast(length, edges, cdf=np.array([0.0, 1.0]))
+        return Forecast.exact(length) if self.target == "exact" else Forecast(length)

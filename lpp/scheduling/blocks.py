@@ -135,8 +135,8 @@ class BlockPool:
             request.blocks, request.computed = [], 0
         return requests
 
-    def take_copies(self) -> list[Copy]:
-        """Close the step: its copies, in the order in which they must be made."""
+    def end_step(self) -> list[Copy]:
+        """Its copies, in the order in which they must be made."""
         copies, self._copies = self._copies, []
         self._booked, self._booking = self._booking, {}
         for copy in copies:

@@ -30,6 +30,7 @@ class Continuous(Policy):
 
     @property
     def needs_forecasts(self) -> bool:
+        # A subclass that sets `uses_forecasts` itself reads them in its own methods.
         return self.order.needs_forecasts or not self.order.uses_forecasts
 
     @property
@@ -79,7 +80,7 @@ class Continuous(Policy):
             step.horizon = self.pool.free // len(running) * self.pool.block_size + 1
             if self.waiting and (self._order.preemptive or self._order.ages):
                 step.horizon = min(step.horizon, max(1, self._until_ranking))
-        step.copies = self.pool.take_copies()
+        step.copies = self.pool.end_step()
         return step
 
     def update(self, steps: int) -> list[Request]:

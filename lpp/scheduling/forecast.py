@@ -30,6 +30,11 @@ class Forecast:
             return cls(limit, usable=False)
         return cls(min(limit, max(1, round(length))))
 
+    @classmethod
+    def exact(cls, length: int) -> "Forecast":
+        """An oracle's."""
+        return cls(length, np.array([length - 1.0, length]), np.array([0.0, 1.0]))
+
     def quantile(self, q: float) -> float:
         """The length that one response stays within with probability `q`."""
         return self.remaining(0, q)

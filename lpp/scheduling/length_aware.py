@@ -1,7 +1,7 @@
 """The `lpp` policy: the longest first for a batch job, and the least latency for a stream."""
 
-from dataclasses import field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 from lpp.scheduling.continuous import Continuous
 from lpp.scheduling.gittins import Gittins
@@ -13,6 +13,18 @@ _PREFIX = 64  # tokens worth grouping for; prompts that share fewer merely start
 _GROUPED = 4096  # arrivals after which groups begin anew, so that none can go first for ever
 _TURN = 32  # tokens between changes of a key, so that two requests do not swap at every step
 _CAUTION = 0.97  # a job ends with its last response, so a small chance of a long one matters
+
+
+@dataclass(slots=True)
+class _Group:
+    place: float  # that of the first request with its prefix
+    size: int = 0
+
+
+class _Known(NamedTuple):
+    basis: object  # what the key was computed from
+    groups: list[_Group]
+    key: tuple[float, ...]
 
 
 @settings
@@ -31,35 +43,40 @@ class LongestFirst(Order):
     reach: Count = 2048
 
     def start(self) -> None:
-        self._places: dict[int, float] = {}  # by a prefix's hash: that of its first request
-        self._keys: dict[Request, tuple[object, tuple[float, ...]]] = {}  # with what each rests on
+        self._groups: dict[int, _Group] = {}  # by a prefix's hash
+        self._known: dict[Request, _Known] = {}
         self._epoch = 0
 
     def key(self, request: Request, now: float) -> tuple[float, ...]:
         forecast, limit = request.forecast, request.limit
         done = request.generated - request.generated % _TURN
-        if not (known := self._keys.get(request)) or known[0] != (done, forecast):
+        if not (known := self._known.get(request)) or known.basis != (done, forecast):
             left = forecast.remaining(done, _CAUTION) if forecast else limit
             place = request.ticket - self.reach * min(left, limit - done) / limit
-            groups = known[1][:-1] if known else self._groups(request, place)
-            known = self._keys[request] = (done, forecast), (*groups, place)
-        return known[1]
+            # Once no other has come to share a prefix, it must not hide the request's own place.
+            groups = (
+                [g for g in known.groups if g.size > 1] if known else self._join(request, place)
+            )
+            key = *(group.place for group in groups), place
+            known = self._known[request] = _Known((done, forecast), groups, key)
+        return known.key
 
     def may_preempt(self, waiting: Request, lossless: bool) -> bool:
-        return lossless and len(self._keys) <= self.reach
+        return lossless and len(self._known) <= self.reach
 
     def observe(self, finished: Request) -> None:
-        self._keys.pop(finished, None)
+        self._known.pop(finished, None)
 
-    def _groups(self, request: Request, place: float) -> tuple[float, ...]:
-        """The place of each of its prefixes, the shortest first."""
+    def _join(self, request: Request, place: float) -> list[_Group]:
+        """The group of each of its prefixes, the shortest first."""
         if (epoch := request.ticket // _GROUPED) != self._epoch:
-            self._places, self._epoch = {}, epoch
+            self._groups, self._epoch = {}, epoch
         prefix, groups = 0, []
         for end in range(_PREFIX, request.prompt_len + 1, _PREFIX):
             prefix = hash((prefix, *request.tokens[end - _PREFIX : end]))
-            groups.append(self._places.setdefault(prefix, place))
-        return tuple(groups)
+            groups.append(self._groups.setdefault(prefix, _Group(place)))
+            groups[-1].size += 1
+        return groups
 
 
 @settings

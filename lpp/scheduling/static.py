@@ -46,9 +46,10 @@ class Vanilla(Policy):
         if not self.running:
             self._open_batch(limits)
         # The limit can fall within a batch, when memory runs out.
-        rows = [request for request in self.running if self._room(request) > 0][: limits.rows]
+        if len(rows := [r for r in self.running if self._room(r) > 0]) > limits.rows:
+            rows = [request for request in rows if not request.finish_reason][: limits.rows]
         step = self._prefill(rows, limits.tokens) or self._decode(rows)
-        step.copies = self.pool.take_copies()
+        step.copies = self.pool.end_step()
         return step
 
     def update(self, steps: int) -> list[Request]:

@@ -48,7 +48,7 @@ class _Load(NamedTuple):
 
 
 @settings
-class Online(Experiment):
+class Latency(Experiment):
     """`conf/exp/online.yaml` describes the settings. `predictors` adds a row of `lpp` for each."""
 
     orders: dict[str, AnyOrder]
@@ -107,7 +107,7 @@ class Online(Experiment):
 class _Trials:
     """Every order meets the same requests at the same times, seed by seed."""
 
-    def __init__(self, experiment: Online, run: Run) -> None:
+    def __init__(self, experiment: Latency, run: Run) -> None:
         self.experiment, self.run, config = experiment, run, run.config
         bench = Bench(run, config.backend or "simulate", Continuous())
         needed = max(experiment.burst, experiment.requests) * experiment.seeds
@@ -143,7 +143,7 @@ class _Trials:
             return [_Load(arrivals, kv_tokens)]
         if not (rates := self.experiment.rates):
             flood = self._figures(
-                self.cases[0], _Load("poisson", kv_tokens, 1e6), self.run.config.seed
+                Case(BASELINE, Continuous()), _Load("poisson", kv_tokens, 1e6), self.run.config.seed
             )
             saturation = flood["requests"] / flood["duration_s"]
             log.info("Arrival order saturates at about %.3g requests/s", saturation)
@@ -177,6 +177,8 @@ class _Trials:
             bench, ids = bench.on(queries), list(range(len(queries)))
             held_out = {digest(query.prompt) for query in self.run.data.eval}
             scored = [i for i in ids if digest(queries[i].prompt) in held_out]
+            if not scored:
+                raise UserError("every row with a length is needed for training; give a longer log")
         else:
             count = experiment.requests if load.rate else experiment.burst
             ids = rng.permutation(len(bench.queries))[:count].tolist()

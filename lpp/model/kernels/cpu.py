@@ -98,11 +98,11 @@ class CpuKernels(Kernels):
 
     def __init__(self) -> None:
         threads = torch.get_num_threads()
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         self.before_step()
         torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
 
     def before_step(self) -> None:
+        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)  # each Python thread has a count of its own
 
     def tile(self, group: int) -> int:

@@ -16,6 +16,7 @@ _FIGURES: dict[str, Callable[..., Figure]] = {
         perception.spread,
         perception.predicted,
         perception.calibration,
+        perception.learning,
         scheduling.batch_size,
         scheduling.group_size,
         scheduling.step_time,

@@ -54,3 +54,13 @@ def calibration(levels: Sequence[float], covered: Mapping[str, Sequence[float]])
 def _cloud(axes: Axes, x: Sequence[float], y: Sequence[float]) -> None:
     alpha = float(np.clip(400 / len(x), 0.02, 0.6))
     axes.scatter(x, y, s=6, alpha=alpha, linewidths=0, rasterized=len(x) > 2000)
+
+
+def learning(points: Sequence[dict[str, float | None]]) -> Figure:
+    figure = Figure((8, 3))
+    titles = {"tau": "Kendall tau", "coverage": "Answers within the 0.9 quantile"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        axes.plot(*np.array([(point["requests"], point[key]) for point in points], float).T, ".-")
+        axes.set(title=title, xlabel="Requests so far")
+        axes.grid(alpha=0.3)
+    return figure

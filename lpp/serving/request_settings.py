@@ -1,4 +1,4 @@
-"""A row's own settings, or a batch request's, over those of the command."""
+"""A request's own settings, or a row's, over the defaults."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,10 +12,15 @@ from lpp.scheduling import SamplingParams
 
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "ignore_eos")
 _READ = (*_SAMPLING, *LIMITS, "chat_template_kwargs")
-_NO_EFFECT = ("model", "user", "metadata", "store", "stream", "service_tier")
+_NO_EFFECT: tuple[str, ...] = ("model", "user", "metadata", "store", "stream", "service_tier")
+_NO_EFFECT += ("stream_options", "prompt_cache_key", "safety_identifier", "parallel_tool_calls")
 # Settings that lpp lacks are accepted only at the value that switches them off.
 _OFF = {
     "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "suffix": "",
+    "add_generation_prompt": True,
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
@@ -34,7 +39,7 @@ _HOTTEST = 2  # OpenAI's own bound; a column above it is likely about the weathe
 class Own(NamedTuple):
     params: SamplingParams
     template_args: dict[str, Any]
-    draws: str | None  # with a seed of its own, a row's place has no part in its draws
+    draws: int | None  # with a seed of its own, it draws as a lone prompt does, wherever it stands
 
 
 def own_settings(given: dict[str, Any], defaults: SamplingParams, is_request: bool) -> Own:
@@ -55,4 +60,4 @@ def own_settings(given: dict[str, Any], defaults: SamplingParams, is_request: bo
         raise UserError(describe(error) + hint) from None
     if not is_request and "temperature" in given and params.temperature > _HOTTEST:
         raise UserError(f"temperature: {params.temperature:g} is above {_HOTTEST}{hint}")
-    return Own(params, template_args, "own seed" if "seed" in given else None)
+    return Own(params, template_args, 0 if "seed" in given else None)

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, which batch files use too, and the HTTP server."""
