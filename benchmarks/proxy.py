@@ -9,6 +9,7 @@ import asyncio
 import json
 import os
 import re
+import secrets
 import shutil
 import sys
 import tempfile
@@ -37,6 +38,8 @@ ANSWER = json.dumps(
 ).encode()
 TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":"word "}}]}\n\n'
 STREAM_S = 10
+# LiteLLM needs a key, so lpp checks one too.
+KEY = os.environ["LITELLM_MASTER_KEY"] = os.environ["LPP_API_KEY"] = f"sk-{secrets.token_hex(32)}"
 numbers = count()
 
 
@@ -81,7 +84,8 @@ async def client(url: str, requests: int, stream: bool = False, pause: float = 0
         writer.write(
             b"POST /v1/chat/completions HTTP/1.1\r\nHost: "
             b"127.0.0.1\r\nContent-Type: application/json"
-            b"\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            b"\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n\r\n%s"
+            % (KEY.encode(), len(body), body)
         )
         head, answer = await message(reader)
         times.append(time.perf_counter() - began)

@@ -93,6 +93,17 @@ def test_short_answers_that_end_first_do_not_bias_it():
     assert learned and learned == [length for _, length in traffic(len(learned))]
 
 
+def test_a_backlog_of_answers_is_bounded(monkeypatch):
+    monkeypatch.setattr("lpp.perception.learner._MOST_HELD", 10)
+    learner = Learner()
+    for i in range(50):
+        learner.forecast(as_chat("Hi"), i)
+        learner.began(i)
+        if i:  # the first never ends
+            learner.ended(i, i, cut=False)
+    assert sum(iter(learner.learn_one, False)) == 11 and learner.model.lengths[10] == 49
+
+
 def test_it_reads_settings_and_the_system_prompt_and_distrusts_noise():
     def asked(effort, system):
         messages = [{"role": "system", "content": system}, *as_chat("Go")]

@@ -216,9 +216,7 @@ async def test_a_request_that_kills_every_server_is_tried_only_twice():
 )
 @on_loop
 async def test_a_broken_stream_ends_as_an_error_and_is_not_sent_again(then):
-    mocks = [
-        Mock(routes={CHAT: answering(chunk("a"), chunk("b"), b"data: {", then=then)}) for _ in "ab"
-    ]
+    mocks = [Mock(routes={CHAT: answering(chunk("ab"), b"data: {", then=then)}) for _ in "ab"]
     async with serving(*mocks, "--stall", 0.2) as client:
         _, events = await client.post(chat(stream=True))
     assert said(events) == "ab" and events[-1]["error"]["code"] == "upstream_failed"
@@ -397,3 +395,20 @@ async def test_the_command_imports_no_torch_and_finishes_on_sigterm():
         if process.returncode is None:
             process.kill()
         await mock.stop()
+
+
+@on_loop
+async def test_a_server_that_was_busy_when_first_asked_is_asked_again(monkeypatch):
+    monkeypatch.setattr("lpp.serving.fleet._CHECK_S", 0.02)
+    async with serving(mock := Mock(routes={"/props": fixed({}, status=503)})) as client:
+        mock.routes["/props"] = fixed({"total_slots": 3})
+        await until(lambda: client.service.by_upstream()["slots"] == [3])
+
+
+@on_loop
+async def test_a_form_goes_to_its_models_server_and_an_unsized_answer_passes():
+    b = Mock(models=("b",), routes={"/v1/audio/transcriptions": answering(chunk("x"), chunk("y"))})
+    async with serving(Mock(models=("a",)), b) as client:
+        for _ in range(2):
+            form = aiohttp.FormData({"model": "b"}, default_to_multipart=True)
+            assert said((await client.post(None, "/v1/audio/transcriptions", data=form))[1]) == "xy"

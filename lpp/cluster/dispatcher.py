@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from lpp.cluster.baselines import CacheAware, LeastOutstanding, LMetric, RoundRobin
 from lpp.cluster.marginal import MarginalCost
@@ -128,4 +129,5 @@ def text_tokens(chat: Messages) -> list[int]:
     """Four bytes stand for a token, so that prefixes match with no tokenizer."""
     text = "".join(f"{message['role']}\n{message['content'][:_ROUTED_BYTES]}\n" for message in chat)
     data = text[:_ROUTED_BYTES].encode(errors="replace")[:_ROUTED_BYTES]
-    return array("I", data + b"\0" * (4 - len(data) % 4)).tolist()
+    # Routers only slice and compare them, and a list would take ten times the memory.
+    return cast(list[int], array("I", data + b"\0" * (4 - len(data) % 4)))

@@ -44,12 +44,16 @@ class _Recent:
     def add(self, time: float, above: int, below: int = 1) -> None:
         self._entries.append((time, above, below))
         self._above, self._below = self._above + above, self._below + below
+        self._forget(time)
 
     def ratio(self, now: float, default: float) -> float:
+        self._forget(now)
+        return self._above / self._below if self._below else default
+
+    def _forget(self, now: float) -> None:
         while self._entries and self._entries[0][0] < now - self._seconds:
             _, above, below = self._entries.popleft()
             self._above, self._below = self._above - above, self._below - below
-        return self._above / self._below if self._below else default
 
 
 @settings

@@ -52,6 +52,8 @@ def run(args: Namespace) -> int:
     traffic = _traffic(args)
     jobs, times, servers = traffic[:3]
     live = [_live(args.url, jobs, times)] if args.url else []
+    if live:
+        traffic.assumed.append("The live row sent only messages and max_tokens, to one model.")
 
     learner, kept, points = Learner(), list[Forecast](), list[Row]()
     scorecard = Scorecard(_WINDOW)
@@ -147,7 +149,8 @@ def _traffic(args: Namespace) -> _Traffic:
         speed = Speed.fit(own, began[timed], ended[timed], server[timed])
         assumed.append(
             f"By the log's times, a token takes {1e3 * speed.token_s:.3g} ms, and "
-            f"{1e3 * speed.shared_s:.3g} ms more for each other answer on its server."
+            f"{1e3 * speed.shared_s:.3g} ms more for each other answer on its server. "
+            f"A prompt's token, or four characters, takes {1e3 * speed.prompt_s:.2g} ms."
         )
     else:
         assumed.append(

@@ -9,9 +9,9 @@ import torch
 from lpp.engine.capacity import Capacity
 from lpp.engine.sampler import sample
 from lpp.model.device import current
+from lpp.model.free_cores import FreeCores
 from lpp.model.padded import UnpaddedModel
 from lpp.model.paths import ModelPath
-from lpp.model.threads import FreeCores
 from lpp.scheduling import Request, Step
 
 

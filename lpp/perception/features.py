@@ -1,4 +1,4 @@
-"""A prompt as a sparse vector of hashed features. None of its text can be read back from one."""
+"""A prompt as a sparse vector of hashed features."""
 
 import re
 from math import log2
@@ -61,7 +61,10 @@ def features(chat: Messages) -> Features:
 
 
 def _ends(text: str) -> bytes:
-    if len(data := (text[:_READ] + text[_READ:][-_READ:]).encode(errors="replace")) > 2 * _READ:
+    if (
+        len(data := (text[:_READ] + text[max(_READ, len(text) - _READ) :]).encode(errors="replace"))
+        > 2 * _READ
+    ):
         data = data[:_READ] + data[-_READ:]
     return data.lower().translate(_FOLD)
 

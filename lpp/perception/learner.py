@@ -11,7 +11,7 @@ from lpp.perception.features import Features, features
 from lpp.perception.length_model import LengthModel
 from lpp.scheduling import Forecast
 
-_MOST_HELD = 4096  # finished answers that wait for an earlier one to end
+_MOST_HELD = 2048  # finished answers that wait to be learned
 _SCORED = 500  # the latest answers
 
 
@@ -47,18 +47,15 @@ class Learner:
             self._begun[id] = _Lesson(row, length, cut)
         else:
             self._begun.pop(id, None)
+        # Answers come faster than they are learned, or an early one goes on and on.
+        while len(self._begun) > _MOST_HELD + len(self._rows):
+            self._begun.popitem(last=False)
 
     def learn_one(self) -> bool:
         """Whether there was an answer whose turn had come."""
-        if not self._begun:
-            return False
-        id, lesson = next(iter(self._begun.items()))
-        if lesson:
-            del self._begun[id]
+        if lesson := next(iter(self._begun.values()), None):
+            self._begun.popitem(last=False)
             self.model.learn(*lesson)
-        elif len(self._begun) > _MOST_HELD + len(self._rows):
-            self._begun.move_to_end(id)
-            return True
         return bool(lesson)
 
 

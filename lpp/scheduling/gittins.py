@@ -58,11 +58,11 @@ class Gittins(Order):
         self._known.pop(finished, None)
 
     def _index(self, request: Request, cell: int, prefill: int) -> float:
-        if request.forecast and not (request.forecast.usable or self.preemptive):
-            return request.forecast.length  # the same for all, so that they keep their places
+        if request.forecast and not request.forecast.usable:
+            return _TYPICAL_LENGTH  # a predictor that knows nothing leaves the order of arrival
         lengths = np.array([*_GRID[cell : bisect_right(_GRID, request.limit - 1)], request.limit])
         alive = 1 / (1 + (lengths / _TYPICAL_LENGTH) ** 1.5)
-        if request.forecast and request.forecast.usable:
+        if request.forecast:
             alive = _DOUBT * alive + (1 - _DOUBT) * request.forecast.survival(lengths)
         alive /= alive[0]
         rate = alive * (1 + self.context_cost * (request.prompt_len - request.cached + lengths))

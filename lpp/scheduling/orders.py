@@ -11,6 +11,7 @@ from lpp.scheduling.request import Request
 from lpp.settings import Count, Positive, settings
 
 by_rank = attrgetter("rank")
+_NEAR = 4096
 
 
 @settings
@@ -56,7 +57,9 @@ class Order(ABC):
     def insert(self, queue: deque[Request], request: Request, now: float) -> None:
         request.rank = self.key(request, now), request.ticket
         if queue and request.rank < queue[-1].rank:
-            insort(queue, request, key=by_rank)
+            # A deque is slow to index in its middle, and a newcomer seldom goes far.
+            near = max(0, len(queue) - _NEAR)
+            insort(queue, request, near if queue[near].rank < request.rank else 0, key=by_rank)
         else:
             queue.append(request)
 

@@ -11,7 +11,7 @@ from lpp.data.shapes import LIMITS
 from lpp.perception.features import SETTINGS
 from lpp.scheduling import Forecast
 
-NO_LIMIT = 1 << 15  # what a request with no limit is taken to have, for ordering
+NO_LIMIT = 33_333  # what a request with no limit is taken to have, for ordering
 _LIMITS = (*LIMITS, "max_output_tokens", "n_predict")
 _TELLING = (
     "model", "reasoning_effort", "reasoning", "thinking", "chat_template_kwargs", "verbosity",
@@ -49,6 +49,13 @@ class Call:
     def wants_usage(self) -> bool:
         options = self.body.get("stream_options")
         return isinstance(options, dict) and bool(options.get("include_usage"))
+
+    @property
+    def choices(self) -> int:
+        """How many answers its length is the sum of."""
+        n, prompts = self.body.get("n"), self.body.get("prompt")
+        several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+        return (n if type(n) is int and n > 1 else 1) * (len(prompts or ()) if several else 1)
 
     def dispatch(self) -> None:
         if self.dispatched is None:

@@ -10,7 +10,11 @@ from lpp.serving.protocol import event
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
-_CUT = ("length", "max_tokens", "incomplete")
+_REASONS = {
+    **dict.fromkeys(("length", "max_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("abort", "content_filter", "refusal", "pause_turn"), "abort"),
+    "error": "error",
+}  # any other is a stop
 _JOINED = ("content", "text", "reasoning", "reasoning_content", "refusal", "arguments")
 
 
@@ -70,7 +74,7 @@ class Tally:
 
     def end(self) -> None:
         self.ended = True
-        if self._call.finish_reason == "abort":
+        if self._call.finish_reason == "abort" and not self.has_reason:
             self._call.finish_reason = "stop"
 
     def _read(self, chunk: dict[str, Any]) -> None:
@@ -87,8 +91,8 @@ class Tally:
         reason = choice.get("finish_reason") or inner.get("stop_reason") or stopped
         if reason or inner.get("status") == "incomplete":
             self.has_reason = True
-            call.finish_reason = "length" if (reason or "incomplete") in _CUT else "stop"
-        elif delta or choice.get("text"):
+            call.finish_reason = _REASONS.get(reason or "length", "stop")
+        elif choice.get("text") or _has_content(delta):
             call.length += 1  # about a token, until the server gives the count
         usage = inner.get("usage") or {}
         counts = (
@@ -101,6 +105,12 @@ class Tally:
             call.prompt_tokens = read
         if kind in _LAST_EVENTS:
             self.end()
+
+
+def _has_content(delta: Any) -> bool:
+    return (
+        any(v for k, v in delta.items() if k != "role") if isinstance(delta, dict) else bool(delta)
+    )
 
 
 def joined(chunks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -127,7 +137,8 @@ def _merge(whole: dict[str, Any], part: dict[str, Any]) -> None:
                     known += (same := [{}])
                 _merge(same[0], item)
         elif isinstance(value, dict):
-            _merge(whole.setdefault(key, {}), value)
+            whole[key] = whole.get(key) or {}
+            _merge(whole[key], value)
         elif key in _JOINED and isinstance(value, str):
             whole[key] = (whole.get(key) or "") + value
         elif value is not None or key not in whole:

@@ -27,6 +27,7 @@ from lpp.serving.traffic_log import TrafficLog
 log = logging.getLogger(__name__)
 
 MAX_BODY = 32 << 20
+MAX_HELD = 1 << 30  # bytes of bodies, in all the requests that wait or run
 _BODY_S = 60  # to send it in
 _MODELS, _LENGTHS = "/v1/models", "/v1/lengths"
 
@@ -39,7 +40,7 @@ class Front:
         self.service, self.lengths, self._traffic = service, lengths, traffic
         self._key, self._on_loopback = key and key.encode(), on_loopback
         self._metrics, self._ids = Metrics(service, lengths), count()
-        self._open, self._draining, self._idle = 0, False, asyncio.Event()
+        self._open, self._held, self._draining, self._idle = 0, 0, False, asyncio.Event()
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
         self._open += 1
@@ -99,13 +100,17 @@ class Front:
         return await (self._estimate(call) if path == _LENGTHS else self._generate(http, call))
 
     async def _generate(self, http: web.Request, call: Call) -> web.StreamResponse:
+        self._held += len(call.raw)
         try:
+            if self._held > MAX_HELD:
+                raise ApiError(429, "queue_full", "the requests here fill lpp's memory", 1)
             call.forecast = await self.lengths.forecast(call)
             return await self.service.generate(http, call)
         except ApiError:
             call.finish_reason = "error"
             raise
         finally:
+            self._held -= len(call.raw)
             # After the answer has gone out, so that the client does not wait for it.
             asyncio.get_running_loop().call_soon(self._record, call, time.monotonic())
 

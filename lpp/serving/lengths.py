@@ -44,7 +44,7 @@ class Lengths:
         pass
 
     def ended(self, call: Call) -> None:
-        if call.forecast and call.length and call.finish_reason != "error":
+        if call.forecast and _teaches(call):
             self.scorecard.add(call.forecast, call.length, call.finish_reason != "stop")
 
     def close(self) -> None:
@@ -58,7 +58,10 @@ class LearnedLengths(Lengths):
         self.scorecard, self._file = Scorecard(), state and state / FILE
         self._saving: asyncio.TimerHandle | None = None
         self._learning = False
-        self._learner = Learner((self._open(state) if state else None) or head_start)
+        kept = self._open(state) if state else None
+        if kept and head_start:
+            log.info("Going on from the state in %s, and not from --predictor", state)
+        self._learner = Learner(kept or head_start)
 
     @property
     def learned(self) -> int:  # type: ignore[override]
@@ -73,7 +76,7 @@ class LearnedLengths(Lengths):
 
     def ended(self, call: Call) -> None:
         super().ended(call)
-        length = 0 if call.finish_reason == "error" else call.length
+        length = call.length if _teaches(call) else 0
         self._learner.ended(call.id, length, call.finish_reason != "stop")
         if not self._learning:
             self._learning = True
@@ -115,3 +118,7 @@ class LearnedLengths(Lengths):
                 self._learner.model.save(self._file)
         except (OSError, SafetensorError) as error:
             log.warning("Cannot save %s: %s", self._file, error)
+
+
+def _teaches(call: Call) -> bool:
+    return call.length > 0 and call.finish_reason != "error" and call.choices == 1

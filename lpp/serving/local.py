@@ -144,7 +144,8 @@ class Local(Service):
     async def _news(self, call: Call, inbox: Inbox) -> list[Delta]:
         if call.dispatched is None:
             try:
-                news = await asyncio.wait_for(inbox.get(), self.patience.wait_s)
+                async with asyncio.timeout(self.patience.wait_s):
+                    news = await inbox.get()
             except TimeoutError:
                 raise self.waited_too_long() from None
             call.dispatch()

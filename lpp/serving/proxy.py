@@ -30,6 +30,7 @@ _PASSED = re.compile(
     r"|(GET|DELETE|POST) /v1/responses/(?P<response>[\w-]+)(/cancel|/input_items)?",
     re.ASCII,
 )
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r]+\r\n){0,4}\r\n([^\r]*)')
 _OF_ONE_HOP = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer",
     "transfer-encoding", "upgrade", "host", "expect", "content-length", "content-encoding",
@@ -132,9 +133,12 @@ class Proxy(Service):
             options = {**(options if hide_usage else {}), "include_usage": True}
             raw = json.dumps(body | {"stream": True, "stream_options": options}).encode()
         tally = Tally(call, hide_usage)
+        if not (streaming := rejoin or call.streamed):  # then nothing shows before its end
+            self._fleet.dispatcher.started(request, time.monotonic())
         try:
             async with await self._send(http, i, raw) as answer:
-                self._fleet.dispatcher.started(request, time.monotonic())
+                if streaming:
+                    self._fleet.dispatcher.started(request, time.monotonic())
                 if answer.status != 200 or answer.content_type != "text/event-stream":
                     tally.document(whole := await answer.read())
                     tally.end()
@@ -157,11 +161,11 @@ class Proxy(Service):
     async def _streamed(
         self, stream: Stream, answer: aiohttp.ClientResponse, tally: Tally, call: Call
     ) -> web.StreamResponse:
-        events, stalled = Events(), False
+        events, stalled, silence_s = Events(), False, None
         while True:
             try:
                 # Before its first token, a server may be queueing or reading a long prompt.
-                async with asyncio.timeout(self.patience.stall_s if call.length > 1 else None):
+                async with asyncio.timeout(self.patience.stall_s if call.length else silence_s):
                     data = await answer.content.readany()
             except UNREACHABLE as error:
                 stalled = not isinstance(error, aiohttp.ClientError)
@@ -169,6 +173,7 @@ class Proxy(Service):
             whole = events.add(data) if data else [bytes(events.rest)] * (b"[DONE]" in events.rest)
             if passed := b"".join(map(tally.event, whole)):
                 call.first_token = call.first_token or time.monotonic()
+                silence_s = self.patience.stall_s + self.patience.wait_s
                 try:
                     await stream.send(passed)
                 except ConnectionError:  # the client's, which must not be taken for the server's
@@ -180,7 +185,9 @@ class Proxy(Service):
             raise _Lost
         if tally.ended:
             return stream.response
-        cause = f"was silent for {self.patience.stall_s:g} s" if stalled else "broke off"
+        if not stalled and call.upstream is not None:
+            self._fleet.suspect(call.upstream)
+        cause = "fell silent" if stalled else "broke off"
         error_event = ApiError(502, "upstream_failed", f"the server {cause} in this answer")
         with suppress(ConnectionError):
             await stream.fail(error_event, call)
@@ -211,11 +218,11 @@ class Proxy(Service):
                     asyncio.timeout(10),
                     await self._send(http, i, None, "/v1/models") as answer,
                 ):
-                    return (
-                        await answer.json(content_type=None)
-                        if answer.status == 200
-                        else answer.status
-                    )
+                    if answer.status != 200:
+                        return answer.status
+                    # A client's key may show what lpp's own checks are refused.
+                    fleet.upstreams[i].note_models(own := await answer.json(content_type=None))
+                    return own
 
         fleet, merged = self._fleet, dict[str, Any]()
         answers = await asyncio.gather(*map(listed, fleet.usable(fleet.serving(None))))
@@ -234,13 +241,17 @@ class Proxy(Service):
         if not (route := _PASSED.fullmatch(f"{http.method} {http.path}")):
             return await super().other(http, raw)
         model, self._turn = None, self._turn + 1
+        if field := _FORM_MODEL.search(raw):
+            model = field[1].decode(errors="replace")
         with suppress(ValueError, AttributeError, RecursionError):
             model = json.loads(raw).get("model")
         among = self._fleet.usable(self._home(route["response"]) or self._fleet.serving(model))
         for turn in range(self._turn, self._turn + min(2, len(among))):
             try:
                 async with await self._send(http, i := among[turn % len(among)], raw) as answer:
-                    return _whole(answer, await answer.read())
+                    if answer.content_length is not None or answer.status != 200:
+                        return _whole(answer, await answer.read())
+                    return await _copied(answer, http)
             except UNREACHABLE:
                 self._fleet.suspect(i)
         raise ApiError(503, "upstream_down", "no server that has this model is up", retry_after_s=1)
@@ -269,6 +280,19 @@ def _whole(answer: aiohttp.ClientResponse, body: bytes) -> web.Response:
     if 300 <= answer.status < 400:
         raise ApiError(502, "upstream_failed", "the server redirects, and lpp follows no redirect")
     return web.Response(body=body, status=answer.status, headers=_passed(answer.headers))
+
+
+async def _copied(answer: aiohttp.ClientResponse, http: web.Request) -> web.StreamResponse:
+    """At the client's pace, since it holds no slot."""
+    response = web.StreamResponse(headers=_passed(answer.headers))
+    try:
+        await response.prepare(http)
+        async for data in answer.content.iter_any():
+            await response.write(data)
+    except UNREACHABLE:
+        if http.transport:
+            http.transport.abort()  # so that the client sees it cut short
+    return response
 
 
 def _passed(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

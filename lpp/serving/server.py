@@ -16,7 +16,7 @@ from lpp.serving.front import Front
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_LAST_WRITES_S = 2
+_LAST_WRITES_S = 0.5
 
 
 def bound(host: str, port: int) -> socket.socket:

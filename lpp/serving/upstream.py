@@ -24,6 +24,7 @@ _WAITING = re.compile(
     re.MULTILINE,
 )
 _PROBE = aiohttp.ClientTimeout(total=5, sock_connect=2)
+_FAILURES = 3
 _MOST_READ = 8 << 20
 
 
@@ -44,27 +45,36 @@ class Upstream:
         self.slots: float = slots or inf
         self.healthy: bool | None = None  # until it is first asked
         self.models: set[str] = set()
-        self.is_llama_cpp = self.adapts = False
+        self.is_llama_cpp = self.adapts = self._identified = False
+        self._failures = 0  # of the latest checks, in a row
         self._waited = 0  # by its gauge, at the last reading
 
     async def check(self, session: aiohttp.ClientSession) -> None:
         """Any answer but a server error shows that it is up, even one that refuses our key."""
         try:
-            status, listed = await self._get(session, "/v1/models")
-            healthy = status < 500
-        except TimeoutError as error:  # a busy server may be slow, which is not dead
-            listed, healthy = b"", bool(self.healthy) and not isinstance(error, aiohttp.ClientError)
-        except aiohttp.ClientError:
-            listed, healthy = b"", False
-        with suppress(KeyError, TypeError):
-            self.models = {str(model["id"]) for model in _parsed(listed)["data"]}
-        if healthy and not self.healthy:
+            self.note_models(_parsed(await self._get(session, "/v1/models")))
+        except UNREACHABLE as error:
+            # A busy server may be slow, or fail now and then. A dead one refuses to connect.
+            slow = not isinstance(error, aiohttp.ClientError)
+            refused = isinstance(error, aiohttp.ClientConnectorError)
+            self._failures += _FAILURES if refused or not self.healthy else not slow
+        else:
+            self._failures = 0
+        if self._failures >= _FAILURES:
+            if self.healthy is not False:
+                log.warning("%s is down; it will be used as soon as it answers", self.url)
+            self.healthy = self._identified = False
+            return
+        if not self._identified:
             with suppress(*UNREACHABLE):
                 await self._identify(session)
-            log.info("%s is up; %s", self.url, self._described(status))
-        elif not healthy and self.healthy is not False:
-            log.warning("%s is down; it will be used as soon as it answers", self.url)
-        self.healthy = healthy
+                self._identified = True
+                log.info("%s is up; %s", self.url, self._described())
+        self.healthy = True
+
+    def note_models(self, listed: Any) -> None:
+        with suppress(KeyError, TypeError):
+            self.models = {str(model["id"]) for model in listed["data"]}
 
     async def adapt(self, session: aiohttp.ClientSession, given: int) -> None:
         """Keep about one request waiting there, so that its batch is full. It has `given` now."""
@@ -78,40 +88,43 @@ class Upstream:
                 self.slots += 1 + self.slots // 8
 
     async def _identify(self, session: aiohttp.ClientSession) -> None:
-        counted = _total(_parsed((await self._get(session, "/props"))[1]), "total_slots")
+        counted = _total(_parsed(await self._get(session, "/props")), "total_slots")
         self.is_llama_cpp = bool(counted)
         if self._given:
             return
         if not counted:
-            loads = _parsed((await self._get(session, "/v1/loads"))[1])
+            loads = _parsed(await self._get(session, "/v1/loads"))
             counted = _total(loads, "max_running_requests")
         self.slots = counted or inf
         self.adapts = not counted and await self._gauge(session) is not None
 
-    def _described(self, status: int) -> str:
+    def _described(self) -> str:
         if self.slots < inf:
             return f"it is given {self.slots} requests at once"
         if self.adapts:
             return "what it is given at once follows its gauge of waiting requests"
-        key = " (and refuses lpp's --upstream-key)" if status in (401, 403) else ""
-        return f"it does not say how much it can run{key}, so --slots is needed for any gain"
+        key = "" if self.models else "; it lists no model, so it may need --upstream-key"
+        return f"it does not say how much it can run, so --slots is needed for any gain{key}"
 
     async def _gauge(self, session: aiohttp.ClientSession) -> int | None:
-        found = _WAITING.findall((await self._get(session, "/metrics"))[1])
+        found = _WAITING.findall(await self._get(session, "/metrics"))
         return round(sum(map(float, found))) if found else None
 
-    async def _get(self, session: aiohttp.ClientSession, path: str) -> tuple[int, bytes]:
+    async def _get(self, session: aiohttp.ClientSession, path: str) -> bytes:
+        """Empty if it has no such route, or refuses."""
         options: dict[str, Any] = {
             "headers": self.auth,
             "timeout": _PROBE,
             "allow_redirects": False,
         }
         async with session.get(self.url + path, **options) as response:
+            if response.status in (500, 502, 503, 504):
+                response.raise_for_status()
             try:
                 body = await response.content.readexactly(_MOST_READ)
             except asyncio.IncompleteReadError as whole:
                 body = whole.partial
-            return response.status, body if response.status == 200 else b""
+            return body if response.status == 200 else b""
 
 
 def _parsed(body: bytes) -> Any:
