@@ -79,11 +79,11 @@ def neighbour() -> None:
 
 
 def rate(*ggufs: str) -> None:
-    servers = {"lpp": (started(*LPP, "serve", "--model", MODEL), 7.0)}
+    servers = {"lpp": (started(*LPP, "serve", "--model", MODEL), 10.0)}
     for gguf, options in product(ggufs, (["16"], ["32", "--kv-unified"])):
         servers[f"llama-server {gguf} -np {' '.join(options)}"] = (
             llama_server(gguf, int(options[0]), *options[1:]),
-            2.0,
+            4.5,
         )
     for name, (starting, rate) in servers.items():
         curve: list[tuple[float, float]] = []

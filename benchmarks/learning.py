@@ -8,6 +8,7 @@ python benchmarks/learning.py scale       `lpp replay` on longer and longer logs
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -196,13 +197,13 @@ def mock(case: str) -> None:
         uvloop.run(all_of(Path(folder), stack))
 
 
-def live(gguf: str, rate: str, scored: str = "400", limit: str = "128") -> None:
-    """The warm-up is sent as fast as the server takes it. The rest come at `rate`, at random."""
+def live(gguf: str, scored: str = "300", limit: str = "128") -> None:
+    """The warm-up is sent as fast as the server takes it. The rest come at 0.9 of that rate."""
     prompts = [query.prompt for query in load_splits(DataSpec(name="alpaca")).eval]
     first, rest = prompts[:WARM_UP], prompts[WARM_UP:][: int(scored)]
 
     def measured(url: str) -> np.ndarray:
-        result = vllm_bench(url, rest, int(limit), float(rate), "--seed", 0)
+        result = vllm_bench(url, rest, int(limit), rate, "--seed", 0)
         assert not result["failed"]
         latency = [
             ttft + sum(gaps) for ttft, gaps in zip(result["ttfts"], result["itls"], strict=True)
@@ -215,7 +216,8 @@ def live(gguf: str, rate: str, scored: str = "400", limit: str = "128") -> None:
     ):
         log = Path(folder) / "log.jsonl"
         with started(*LPP, "serve", "--upstream", llama.url, "--log", log) as front:
-            vllm_bench(front.url, first, int(limit), 1000, "--max-concurrency", 2 * SLOTS)
+            flood = vllm_bench(front.url, first, int(limit), 1000, "--max-concurrency", 2 * SLOTS)
+            print(f"rate: {(rate := 0.9 * flood['request_throughput']):.2f}", flush=True)
             print("lpp:", (ours := measured(front.url)).round(4), flush=True)
         print(
             "straight:",
@@ -225,6 +227,7 @@ def live(gguf: str, rate: str, scored: str = "400", limit: str = "128") -> None:
             flush=True,
         )
         subprocess.run([*LPP, "replay", log, "-o", folder, "--slots", str(SLOTS)], check=True)
+        shutil.copy(log, "live_log.jsonl")
 
 
 def scale(*sizes: str) -> None:

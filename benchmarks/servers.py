@@ -67,9 +67,9 @@ def vllm_bench(
     url: str, prompts: Sequence[str], tokens: int, rate: float, *options: object
 ) -> dict[str, Any]:
     """vLLM's load generator, which its wheel holds as the program `vllm-rs`."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    tokenizer = snapshot_download(MODEL, allow_patterns="*.json")
+    tokenizer = Path(hf_hub_download(MODEL, "tokenizer.json")).parent
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / "p.jsonl").write_text(
             "".join(json.dumps({"prompt": p}) + "\n" for p in prompts)

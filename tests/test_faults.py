@@ -18,6 +18,7 @@ from lpp import LLM, SamplingParams
 from lpp.data.datasets import BUNDLED
 from lpp.errors import UserError
 from lpp.model import host_memory
+from lpp.model.free_cores import FreeCores
 from lpp.perception import load_predictor
 from lpp.scheduling import Continuous, LengthAware
 from lpp.settings import cache_dir
@@ -232,3 +233,15 @@ def test_a_damaged_kernel_is_compiled_again_in_a_private_folder(tmp_path):
         cut_short(file)
     assert [result(), result()] == [[4, 0], [4, 1]]
     assert (cache_dir() / "kernels").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(("others", "threads"), [(0.3, 4), (0.7, 3), (4, 1), (-9, 4)])
+def test_a_step_takes_the_cores_that_others_leave(others, threads, monkeypatch):
+    cores, counts = FreeCores(), [4]
+    cores._cores, cores._last = range(4), (0, 0)
+    monkeypatch.setattr(cores, "_sample", lambda: (10, 10 * others))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    with cores.only():
+        assert counts[-1] == threads
+    assert counts[-1] == 4

@@ -31,7 +31,7 @@ from lpp.settings import plain
 log = logging.getLogger(__name__)
 
 _SLOTS, _LOAD, _TOKEN_S = 4, 0.9, 0.02  # where neither the log nor the options say
-_WARM_UP = 500  # requests that are not scored, or a fifth of a short log
+_WARM_UP = 500  # requests that are not scored, or a fifth of a log of under 750
 _LOADS, _CURVE_REQUESTS = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95), 3000
 _WINDOW = 250  # answers in each point of the learning curve
 
@@ -117,7 +117,7 @@ def _figures(sent: Floats, began: Floats, ended: Floats, lengths: Floats) -> Row
 
 
 def _skipped(requests: Any) -> int:
-    return min(_WARM_UP, len(requests) // 5)
+    return _WARM_UP if len(requests) >= 1.5 * _WARM_UP else len(requests) // 5
 
 
 def _curves(traffic: _Traffic, forecasts: list[Forecast]) -> list[Row]:

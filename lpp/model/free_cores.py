@@ -16,15 +16,16 @@ class FreeCores:
 
     def __init__(self) -> None:
         process = psutil.Process()
-        self._cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else None
+        every = range(psutil.cpu_count() or 1)
+        self._cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else every
         self._last, self._free = self._sample(), torch.get_num_threads()
 
     @contextmanager
     def only(self) -> Iterator[None]:
         if time.monotonic() - self._last[0] > _WINDOW_S:
-            (began, had), (now, have) = self._last, self._sample()
-            self._last = now, have
-            self._free = max(1, int((have - had) / (now - began) + _TOLERATED))
+            (began, before), (now, used) = self._last, self._sample()
+            taken, self._last = (used - before) / (now - began), (now, used)
+            self._free = max(1, int(len(self._cores) - taken + _TOLERATED))
         if self._free >= (most := torch.get_num_threads()):
             yield
             return
@@ -35,8 +36,8 @@ class FreeCores:
             torch.set_num_threads(most)
 
     def _sample(self) -> tuple[float, float]:
-        """The time, and the seconds for which our cores have been ours for the taking."""
+        """The time, and the seconds that other processes have spent on our cores."""
         times = psutil.cpu_times(percpu=True)
-        own = [times[core] for core in self._cores or range(len(times)) if core < len(times)]
-        idle = sum(t.idle + getattr(t, "iowait", 0) + getattr(t, "steal", 0) for t in own)
-        return time.monotonic(), idle + time.process_time()
+        own = (times[core] for core in self._cores if core < len(times))
+        busy = sum(t.user + t.system + getattr(t, "nice", 0) for t in own)
+        return time.monotonic(), busy - time.process_time()
