@@ -2,13 +2,14 @@
 
 python benchmarks/learning.py accuracy    against the baselines, and its time
 python benchmarks/learning.py mock CASE   through HTTP: poisson, bursty, light or shuffled
+python benchmarks/learning.py simulated   the same cases, with no HTTP and no time between requests
 python benchmarks/learning.py live GGUF   in front of llama-server, under vLLM's load generator
 python benchmarks/learning.py scale       `lpp replay` on longer and longer logs
 """
 
 import asyncio
 import json
-import shutil
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ import numpy as np
 import uvloop
 from servers import LPP, MODEL, llama_server, started, summary, vllm_bench
 
+from lpp.cluster.slots import Job, Servers, Speed
 from lpp.cluster.workloads import arrival_times
 from lpp.data.chats import as_chat
 from lpp.data.datasets import DataSpec, load_splits
@@ -45,7 +47,7 @@ CASES = {
     "poisson": (0.9, 1, 3885, 2.5e-4),
     "bursty": (0.8, 3, 3885, 2.5e-4),
     "light": (0.3, 1, 900, 5e-4),
-    "shuffled": (0.9, 1, 3885, 2.5e-4),
+    "shuffled": (0.9, 1, 1500, 1e-3),
 }
 
 
@@ -137,15 +139,19 @@ def accuracy() -> None:
     )
 
 
+def lengths_for(case: str, queries: list[Query]) -> dict[str, int]:
+    lengths = [query.lengths[0] for query in queries]
+    if case == "shuffled":
+        np.random.default_rng(0).shuffle(lengths)
+    return dict(zip((query.prompt for query in queries), lengths, strict=True))
+
+
 def mock(case: str) -> None:
     """All the runs go at once, each with its own servers, which mostly sleep."""
     load, variation, count, token_s = CASES[case]
     queries = load_splits(DataSpec(name="traffic")).eval
-    lengths = [query.lengths[0] for query in queries]
-    if case == "shuffled":
-        np.random.default_rng(0).shuffle(lengths)
-    known = dict(zip((query.prompt for query in queries), lengths, strict=True))
-    rate = load * SLOTS / (token_s * np.mean(lengths))
+    known = lengths_for(case, queries)
+    rate = load * SLOTS / (token_s * np.mean([*known.values()]))
 
     async def one(url: str, seed: int) -> np.ndarray:
         bodies = [
@@ -197,6 +203,35 @@ def mock(case: str) -> None:
         uvloop.run(all_of(Path(folder), stack))
 
 
+def simulated() -> None:
+    queries = load_splits(DataSpec(name="traffic")).eval
+    for case, (load, variation, count, token_s) in CASES.items():
+        known, servers, ratios = lengths_for(case, queries), Servers(1, SLOTS, Speed(token_s)), []
+        rate = load * SLOTS / (token_s * np.mean([*known.values()]))
+        for seed in SEEDS:
+            prompts = [query.prompt for query in shuffled(queries, seed)[:count]]
+            jobs = [
+                Job(as_chat(p), len(p) // 4, LIMIT, known[p], known[p] == LIMIT) for p in prompts
+            ]
+            times, learner = (
+                arrival_times(count, rate, variation, np.random.default_rng(seed)),
+                Learner(),
+            )
+            ends = [
+                servers.serve(jobs, times, "arrival")[1],
+                servers.serve(
+                    jobs, times, "lpp", lambda i: learner.forecast(jobs[i].chat, i), learner
+                )[1],
+                servers.serve(jobs, times, "lpp", lambda i: Forecast.exact(jobs[i].length))[1],  # noqa: B023
+            ]
+            plain, *others = (
+                summary((end - times)[WARM_UP:], [job.length for job in jobs[WARM_UP:]])
+                for end in ends
+            )
+            ratios.append(others / plain)
+        print(case, "lpp, then true lengths:", *np.mean(ratios, 0).round(3))
+
+
 def live(gguf: str, scored: str = "300", limit: str = "128") -> None:
     """The warm-up is sent as fast as the server takes it. The rest come at 0.9 of that rate."""
     prompts = [query.prompt for query in load_splits(DataSpec(name="alpaca")).eval]
@@ -227,7 +262,6 @@ def live(gguf: str, scored: str = "300", limit: str = "128") -> None:
             flush=True,
         )
         subprocess.run([*LPP, "replay", log, "-o", folder, "--slots", str(SLOTS)], check=True)
-        shutil.copy(log, "live_log.jsonl")
 
 
 def scale(*sizes: str) -> None:
@@ -240,10 +274,11 @@ def scale(*sizes: str) -> None:
                         json.dumps({"prompt": query.prompt, "num_tokens": query.lengths[0]}),
                         file=file,
                     )
-            began = time.perf_counter()
+            before = sum(os.times()[2:4])
             subprocess.run([*LPP, "replay", log, "-o", folder], check=True, capture_output=True)
-            print(f"{size:,} rows: {time.perf_counter() - began:.0f} s", flush=True)
+            print(f"{size:,} rows: {sum(os.times()[2:4]) - before:.0f} s of one core", flush=True)
 
 
 if __name__ == "__main__":
-    {"accuracy": accuracy, "mock": mock, "live": live, "scale": scale}[sys.argv[1]](*sys.argv[2:])
+    parts = {part.__name__: part for part in (accuracy, mock, simulated, live, scale)}
+    parts[sys.argv[1]](*sys.argv[2:])

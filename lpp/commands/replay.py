@@ -187,8 +187,7 @@ def _traffic(args: Namespace) -> _Traffic:
 
 def _job(row: Logged) -> Job:
     fields, chat = row.fields, as_chat(row.prompt)
-    size = fields.get("prompt_tokens")
-    size = size if isinstance(size, int) and size > 0 else len(text_of(chat)) // 4
+    size = _whole(fields.get("prompt_tokens")) or len(text_of(chat)) // 4
     settings = fields.get("request_settings")
     settings = settings if isinstance(settings, str) else settings_of(fields)
     return Job(with_settings(chat, settings), size, limit_of(fields), row.length, row.cut)
@@ -196,12 +195,17 @@ def _job(row: Logged) -> Job:
 
 def _served(row: Logged) -> tuple[float | None, float | None, int]:
     """When a server began and ended it, and which."""
-    server = str(row.fields.get("upstream"))
     try:
         began, ended = (seconds(row.fields.get(key)) for key in ("dispatch_time", "finish_time"))
     except UserError:
         began = ended = None
-    return began, ended, int(float(server)) if server.replace(".", "", 1).isdecimal() else 0
+    return began, ended, _whole(row.fields.get("upstream"))
+
+
+def _whole(value: object) -> int:
+    """A table's cell holds a number as text. Anything else counts as 0."""
+    digits = str(value).strip().removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else 0
 
 
 def _live(url: str, jobs: Sequence[Job], times: Sequence[float]) -> Row:

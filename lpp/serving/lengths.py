@@ -19,6 +19,7 @@ from lpp.serving.call import NO_LIMIT, Call, settings_of, with_settings
 log = logging.getLogger(__name__)
 
 _SAVE_EVERY_S = 60
+_AFTER_DISPATCH_S = 0.003  # the next request goes to the freed slot before this answer is learned
 
 
 class Lengths:
@@ -80,7 +81,7 @@ class LearnedLengths(Lengths):
         self._learner.ended(call.id, length, call.finish_reason != "stop")
         if not self._learning:
             self._learning = True
-            asyncio.get_running_loop().call_soon(self._learn)
+            asyncio.get_running_loop().call_later(_AFTER_DISPATCH_S, self._learn)
 
     def close(self) -> None:
         while self._learner.learn_one():
