@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -205,31 +206,26 @@ def mock(case: str) -> None:
 
 def simulated() -> None:
     queries = load_splits(DataSpec(name="traffic")).eval
-    for case, (load, variation, count, token_s) in CASES.items():
-        known, servers, ratios = lengths_for(case, queries), Servers(1, SLOTS, Speed(token_s)), []
+
+    def ratios(case: str, seed: int) -> np.ndarray:
+        (load, variation, count, token_s), known = CASES[case], lengths_for(case, queries)
+        prompts = [query.prompt for query in shuffled(queries, seed)[:count]]
+        jobs = [Job(as_chat(p), len(p) // 4, LIMIT, known[p], known[p] == LIMIT) for p in prompts]
         rate = load * SLOTS / (token_s * np.mean([*known.values()]))
-        for seed in SEEDS:
-            prompts = [query.prompt for query in shuffled(queries, seed)[:count]]
-            jobs = [
-                Job(as_chat(p), len(p) // 4, LIMIT, known[p], known[p] == LIMIT) for p in prompts
-            ]
-            times, learner = (
-                arrival_times(count, rate, variation, np.random.default_rng(seed)),
-                Learner(),
-            )
-            ends = [
-                servers.serve(jobs, times, "arrival")[1],
-                servers.serve(
-                    jobs, times, "lpp", lambda i: learner.forecast(jobs[i].chat, i), learner
-                )[1],
-                servers.serve(jobs, times, "lpp", lambda i: Forecast.exact(jobs[i].length))[1],  # noqa: B023
-            ]
-            plain, *others = (
-                summary((end - times)[WARM_UP:], [job.length for job in jobs[WARM_UP:]])
-                for end in ends
-            )
-            ratios.append(others / plain)
-        print(case, "lpp, then true lengths:", *np.mean(ratios, 0).round(3))
+        times = arrival_times(count, rate, variation, np.random.default_rng(seed))
+        serve, learner = partial(Servers(1, SLOTS, Speed(token_s)).serve, jobs, times), Learner()
+        runs = [
+            serve("arrival"),
+            serve("lpp", lambda i: learner.forecast(jobs[i].chat, i), learner),
+            serve("lpp", lambda i: Forecast.exact(jobs[i].length)),
+        ]
+        lengths = [job.length for job in jobs[WARM_UP:]]
+        plain, *others = (summary((ended - times)[WARM_UP:], lengths) for _, ended in runs)
+        return others / plain
+
+    for case in CASES:
+        means = np.mean([ratios(case, seed) for seed in SEEDS], 0)
+        print(case, "lpp, then true lengths:", *means.round(3))
 
 
 def live(gguf: str, scored: str = "300", limit: str = "128") -> None:

@@ -11,7 +11,7 @@ from tiny import TOKENS
 
 from lpp.commands import generate
 from lpp.data.files import read_queries
-from lpp.data.records import Query, text_of
+from lpp.data.records import text_of
 from lpp.engine import Engine, ModelSpec
 from lpp.llm import LLM
 from lpp.perception import Predictor
@@ -38,7 +38,8 @@ def test_each_row_is_answered_in_order_and_kept_as_typed(run, truth, capsys):
     assert list(rows[0]) == ["id", "prompt", "response", "num_tokens", "finish_reason"]
     cut = sum(row["finish_reason"] == "length" for row in rows)
     assert f"6 rows to out.jsonl: {cut} cut at the limit, 0 in error" in capsys.readouterr().err
-    assert read_queries(Path("out.jsonl")) == [Query(p, (truth(p)[1],)) for p in prompts]
+    read = [(query.prompt, query.lengths) for query in read_queries(Path("out.jsonl"))]
+    assert read == [(prompt, (truth(prompt)[1],)) for prompt in prompts]
 
 
 def test_bad_rows_become_error_rows(run, truth, capsys):

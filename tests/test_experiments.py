@@ -171,7 +171,7 @@ def test_the_perception_experiment_gives_every_method_its_rows(small, tiny_llama
     ]
     run("eval_perception", tmp_path, *small, *options)
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    methods = {"constant", "tfidf", "pia", "po", "pooling", "len_token", "lora", "probe"}
+    methods = {"constant", "online", "tfidf", "pia", "po", "pooling", "len_token", "lora", "probe"}
     methods.add("lora_paper")
     for table, extra in (
         ("perception", set()),

@@ -14,6 +14,7 @@ from sklearn.linear_model import Ridge
 from lpp.cli import main
 from lpp.cluster.slots import Job, Servers, Speed
 from lpp.data.chats import as_chat
+from lpp.data.timed_logs import read_log
 from lpp.errors import UserError
 from lpp.perception import length_model
 from lpp.perception.features import features
@@ -240,3 +241,14 @@ async def test_a_servers_log_trains_a_predictor_and_replays_to_a_server(replay, 
         got = await asyncio.to_thread(replay, rows, "--url", client.url, "--rate", "500")
     assert got["live"]["mean_latency_s"] > 0 and not got["live"]["failed"]
     assert [body["max_tokens"] for body in mock.seen] == [450] * 100
+
+
+def test_a_log_as_a_spreadsheet_saves_it(tmp_path):
+    cells = ['"1,450"', "1.450", "1 450", "1.45E+03", "1450.0"]
+    (log := tmp_path / "log.csv").write_text(
+        "prompt,num_tokens\n" + "".join(f"a,{c}\n" for c in cells)
+    )
+    assert [row.length for row in read_log(log)] == [1450] * 5
+    log.write_text("prompt,num_tokens,timestamp\na,5,46401.3958\nb,5,46401.3959\n")
+    with pytest.raises(UserError, match="a spreadsheet's days"):
+        list(read_log(log))

@@ -1,6 +1,7 @@
 """Finds the length of a response in a row that logs one."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ LENGTHS = (
     "num_tokens", "completion_tokens", "usage.completion_tokens", "output_tokens",
     "usage.output_tokens",
 )  # fmt: skip
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
 MAX_LENGTH = 10_000_000
 _LENGTH: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(gt=0, le=MAX_LENGTH)])
 
@@ -31,11 +33,20 @@ def recorded_lengths(fields: dict[str, Any]) -> tuple[int, ...]:
         if (value := values.get(name)) is None or not str(value).strip():
             continue
         try:
-            return (_LENGTH.validate_python(value),)
+            return (_LENGTH.validate_python(_number(value)),)
         except ValidationError:
             cause = f"{name} must be a whole number from 1 to {MAX_LENGTH:,}"
             raise UserError(f"{cause}, not {dumps(value):.40}") from None
     return ()
+
+
+def _number(cell: Any) -> Any:
+    """As a spreadsheet may write it. A length is whole, so 1.450 can only be in thousands."""
+    if not isinstance(cell, str):
+        return cell
+    with suppress(ValueError):
+        return float(re.sub(r"\D", "", cell) if _THOUSANDS.fullmatch(cell.strip()) else cell)
+    return cell
 
 
 def was_cut(fields: dict[str, Any]) -> bool:

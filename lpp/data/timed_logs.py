@@ -18,6 +18,7 @@ from lpp.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_DAYS = 40_179, 54_789  # the years 2010 to 2049, as a spreadsheet counts them
 _TIME: TypeAdapter[datetime] = TypeAdapter(datetime)
 
 
@@ -31,7 +32,7 @@ class Logged(NamedTuple):
 
 def read_log(path: Path, column: str | None = None) -> Iterator[Logged]:
     """In the file's order. A row that cannot be used is left out, and counted in a warning."""
-    kept, left_out, first = 0, 0, ""
+    kept, left_out, first, like_days = 0, 0, "", True
     for row in read_rows(path, column):
         fields = {folded(name): value for name, value in row.fields.items()}
         reason = folded(str(fields.get("finish_reason")))
@@ -44,10 +45,15 @@ def read_log(path: Path, column: str | None = None) -> Iterator[Logged]:
         except UserError as error:
             left_out, first = left_out + 1, first or f"line {row.line}: {error}"
             continue
-        kept += 1
+        kept, like_days = kept + 1, like_days and _DAYS[0] <= (time or 0) < _DAYS[1]
         yield Logged(row.prompt, lengths[0], time, was_cut(fields), fields | row.settings)
     if not kept:
         raise UserError(f"{path}: no row can be used ({first})")
+    if like_days:
+        raise UserError(
+            f"{path}: its timestamps could be seconds or a spreadsheet's days; write them as "
+            "dates such as 2027-01-04T09:30:00, or as seconds from the first request"
+        )
     if left_out:
         log.warning("Left out %d rows of %s that are in error, first at %s", left_out, path, first)
 

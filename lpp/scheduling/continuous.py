@@ -10,7 +10,9 @@ from lpp.scheduling.policy import Limits, Policy, Step
 from lpp.scheduling.request import Request
 from lpp.settings import settings
 
-_SPARE = 2  # blocks left free for each running row, so that a newcomer is not preempted at once
+# A block is left free for each running row, so that a newcomer is not preempted at once. So many
+# rows get a second one: a small batch frees blocks seldom, and a large one cannot spare them.
+_SECOND_SPARES = 64
 _QUANTUM = 8  # steps between rankings, so that computing keys costs little beside them
 
 
@@ -103,9 +105,9 @@ class Continuous(Policy):
         return bool(contest and self.waiting[0].rank < self.running[-1].rank)
 
     def _admit(self, limits: Limits) -> bool:
-        if not self.waiting or len(self.running) >= limits.rows:
+        if not self.waiting or (rows := len(self.running)) >= limits.rows:
             return False
-        if not self.pool.admit(self.waiting[0], spare=_SPARE * len(self.running)):
+        if not self.pool.admit(self.waiting[0], spare=rows + min(rows, _SECOND_SPARES)):
             return False
         self.running.append(self.waiting.popleft())
         return True

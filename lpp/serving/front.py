@@ -126,8 +126,8 @@ class Front:
         forecast, limit = await self.lengths.forecast(call, queued=False), limit_of(call.body)
         assert forecast
         lengths = np.append(0, np.geomspace(1, limit, 200))
-        mean = float(np.trapezoid(forecast.survival(lengths), lengths))
-        median, high = (min(limit, forecast.quantile(q)) for q in (0.5, 0.9))
+        mean = float(np.trapezoid(survival := forecast.survival(lengths), lengths))
+        median, high = np.interp([0.5, 0.9], 1 - survival, lengths).tolist()
         return web.json_response(
             {"median": round(median), "mean": max(1, round(mean)), "p90": round(high)}
         )
