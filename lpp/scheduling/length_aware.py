@@ -12,6 +12,7 @@ from lpp.settings import Count, settings
 _PREFIX = 64  # tokens worth grouping for; prompts that share fewer merely start alike
 _GROUPED = 4096  # arrivals after which groups begin anew, so that none can go first for ever
 _TURN = 32  # tokens between changes of a key, so that two requests do not swap at every step
+_DOUBT = 0.5  # how far it leans towards the limit, so that one which only looks short is found out
 _CAUTION = 0.97  # a job ends with its last response, so a small chance of a long one matters
 
 
@@ -52,7 +53,8 @@ class LongestFirst(Order):
         done = request.generated - request.generated % _TURN
         if not (known := self._known.get(request)) or known.basis != (done, forecast):
             left = forecast.remaining(done, _CAUTION) if forecast else limit
-            place = request.ticket - self.reach * min(left, limit - done) / limit
+            left = (1 - _DOUBT) * min(left, limit - done) + _DOUBT * (limit - done)
+            place = request.ticket - self.reach * left / limit
             # Once no other has come to share a prefix, it must not hide the request's own place.
             groups = (
                 [g for g in known.groups if g.size > 1] if known else self._join(request, place)
