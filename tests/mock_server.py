@@ -121,3 +121,10 @@ async def event_stream(http):
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(http)
     return response
+
+
+def fixed(data, **options):
+    async def handler(_):
+        return web.json_response(data, **options)
+
+    return handler

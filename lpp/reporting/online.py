@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lpp.reporting.results import Chart
 from lpp.reporting.tables import Column, Row, Table, caption
 
+LEAST_GAIN = 0.05  # of the mean latency; less is reported as nothing
 COMPARED = ("mean_latency_s", "p50_latency_s", "p99_latency_s", "mean_latency_per_token_s")
 PLOTTED = {
     "mean_latency_s": "Mean latency (s)",
@@ -37,7 +38,7 @@ _COLUMNS = [
 ]
 
 
-def table(rows: Sequence[Row], target_s: float, least_gain: float) -> Table:
+def table(rows: Sequence[Row], target_s: float) -> Table:
     """`rows` have one kind of arrivals and one KV size."""
     first, notes = rows[0], ["Times include prediction. Brackets hold 95% intervals over seeds."]
     if first["rate"]:
@@ -50,11 +51,11 @@ def table(rows: Sequence[Row], target_s: float, least_gain: float) -> Table:
         )
     if refused := max(row["requests"] - row["completed"] for row in rows):
         notes.append(f"Up to {refused} requests a run do not fit, and are left out.")
-    gaining = {row["rate"] for row in rows if row["mean_latency_s_over_arrival"] < 1 - least_gain}
+    gaining = {row["rate"] for row in rows if row["mean_latency_s_over_arrival"] < 1 - LEAST_GAIN}
     if flat := sorted({row["rate"] for row in rows} - gaining):
         where = f" at {', '.join(f'{rate:g}' for rate in flat)} requests/s" if first["rate"] else ""
         notes.append(
-            f"No order, even with true lengths, gains {least_gain:.0%} on the mean{where}."
+            f"No order, even with true lengths, gains {LEAST_GAIN:.0%} on the mean{where}."
         )
     name = f"{first['arrivals']}_{first['kv_tokens']}"
     return Table(name, _title(first), _COLUMNS, rows, " ".join(notes))

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from lpp.reporting.online import LEAST_GAIN
 from lpp.reporting.results import Chart
 from lpp.reporting.tables import Column, Row, Table
 
-_LEAST_GAIN = 0.05  # of the mean latency; less is reported as nothing
 _COLUMNS = [
     Column("name", "Order"),
     Column("mean_latency_s", "Mean s", ".2f"),
@@ -26,9 +26,9 @@ def summary(
 ) -> Table:  # fmt: skip
     """The first three rows are `arrival`, `lpp` and `oracle`."""
     arrival, ours, oracle = (row["mean_latency_s"] for row in rows[:3])
-    if oracle > (1 - _LEAST_GAIN) * arrival:
+    if oracle > (1 - LEAST_GAIN) * arrival:
         verdict = "There is nothing to gain: even true lengths hardly lower the mean latency."
-    elif ours > (1 - _LEAST_GAIN) * arrival:
+    elif ours > (1 - LEAST_GAIN) * arrival:
         verdict = (
             "There is nothing to gain: lpp cannot tell these lengths "
             "well enough from their prompts."

@@ -58,7 +58,7 @@ class Fleet:
     async def acquire(self, request: Request, among: tuple[int, ...], again: bool) -> int:
         """Wait for a place on one of `among`. It is the request's until `release`."""
         if not self.usable(among):
-            raise _all_down()
+            raise all_down()
         turn = self._waiting[request] = asyncio.get_running_loop().create_future()
         self.dispatcher.add(request, time.monotonic(), among, again)
         self._dispatch()
@@ -71,7 +71,7 @@ class Fleet:
                 self.release(request, 0)
             raise
         if upstream is None:
-            raise _all_down()
+            raise all_down()
         return upstream
 
     def release(self, request: Request, length: int) -> None:
@@ -121,5 +121,5 @@ class Fleet:
         self._dispatch()
 
 
-def _all_down() -> ApiError:
+def all_down() -> ApiError:
     return ApiError(503, "upstream_down", "no server that has this model is up", retry_after_s=1)

@@ -17,7 +17,7 @@ from yarl import URL
 from lpp.scheduling import Request
 from lpp.serving.call import Call
 from lpp.serving.events import Events, Tally, joined
-from lpp.serving.fleet import Fleet
+from lpp.serving.fleet import Fleet, all_down
 from lpp.serving.protocol import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ApiError
 from lpp.serving.service import Patience, Service, Stream
 from lpp.serving.upstream import UNREACHABLE
@@ -254,7 +254,7 @@ class Proxy(Service):
                     return await _copied(answer, http)
             except UNREACHABLE:
                 self._fleet.suspect(i)
-        raise ApiError(503, "upstream_down", "no server that has this model is up", retry_after_s=1)
+        raise all_down()
 
     async def _send(
         self, http: web.Request, i: int, body: bytes | None, path: str | None = None

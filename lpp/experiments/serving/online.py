@@ -38,7 +38,6 @@ Arrivals = Literal["burst", "poisson", "bursty", "log"]
 Numbers = Annotated[list[Positive], Field(min_length=1)]
 
 BASELINE, OURS = "arrival", "lpp"
-_LEAST_GAIN = 0.05  # of the mean latency; less is reported as nothing
 
 
 class _Load(NamedTuple):
@@ -99,7 +98,7 @@ class Latency(Experiment):
                         (r["rate"], r["mean_latency_s"]) for r in rows if r["name"] == row["name"]
                     ]
                     row["highest_rate"] = highest_rate(curve, self.target_s)
-            run.report(reporting.table(rows, self.target_s, _LEAST_GAIN))
+            run.report(reporting.table(rows, self.target_s))
         if curves:
             run.report(reporting.chart(curves))
 
