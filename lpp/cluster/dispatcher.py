@@ -114,14 +114,15 @@ class _Pace:
     """Estimates a server's decode steps from how fast its answers have come."""
 
     def __init__(self) -> None:
-        self._tokens, self._seconds, self._steps, self._time = 30.0, 1.0, 0.0, None
+        self._tokens, self._seconds, self._steps = 30.0, 1.0, 0.0
+        self._time: float | None = None
 
     def learn(self, tokens: int, seconds: float) -> None:
         self._tokens, self._seconds = 0.98 * self._tokens + tokens, 0.98 * self._seconds + seconds
 
     def steps(self, now: float) -> int:
         self._steps += (now - (self._time or now)) * self._tokens / max(1e-9, self._seconds)
-        self._time = now  # type: ignore[assignment]
+        self._time = now
         return int(self._steps)
 
 

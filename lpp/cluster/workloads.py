@@ -45,8 +45,7 @@ def behind_prefixes(
 ) -> list[Arrival]:
     """Poisson arrivals, each one of `suffixes` after one of the equally frequent prefixes."""
     count, common = len(suffixes), min(_COMMON, prefix_tokens)
-    gaps = rng.exponential(1 / rate, count)
-    times = (np.cumsum(gaps) - gaps[0]).tolist()
+    times = arrival_times(count, rate, 1, rng)
     chosen = rng.permutation(np.arange(count) % prefixes).tolist()
     return [
         Arrival(time, [(-1, common), (-2 - prefix, prefix_tokens - common), *suffix], length, limit)

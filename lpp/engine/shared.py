@@ -36,9 +36,8 @@ class SharedCore:
         self._core = core
         self._state = threading.Condition()  # guards the rest, and is never held for long
         self._stepping = threading.Lock()
-        self._turnstile = (
-            threading.Lock()
-        )  # or the stepping thread would take its lock straight back
+        # Without this, the stepping thread would take its lock straight back from `paused`.
+        self._turnstile = threading.Lock()
         self._calls: list[Callable[[], None]] = []  # for the core, before its next step
         self._listeners: dict[int, Listener] = {}
         self._thread: threading.Thread | None = None
