@@ -13,7 +13,7 @@ defaults:
 
 model:
   dtype: auto
-  quantization: null # or 4bit, 8bit
+  quantization: null # or 4bit, 8bit, w8a8, llm_int8
   tokenizer: null
   chat_template: null
   trust_remote_code: false

@@ -115,8 +115,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _loading_options(add: Callable[..., object]) -> None:
     dtypes = ("auto", "float32", "bfloat16", "float16")
+    schemes = ("4bit", "8bit", "w8a8", "llm_int8")
     add("--dtype", choices=dtypes, default="auto", help="default: the device's fastest")
-    add("--quantization", choices=("4bit", "8bit"), help="quantize the weights as they load")
+    add("--quantization", choices=schemes, help="8bit is the faster of w8a8 and llm_int8 here")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
 

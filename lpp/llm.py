@@ -16,6 +16,7 @@ from lpp.engine.shared import Channel, SharedCore
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError
 from lpp.gc_tuning import seldom_collected
+from lpp.model.precision import resolved
 from lpp.model.spec import DType, Quantization
 from lpp.model.tokenizer import approximate_tokens
 from lpp.outputs import Handle, Output
@@ -83,6 +84,7 @@ class LLM:
             chat_template=chat_template,
             trust_remote_code=trust_remote_code,
         )
+        spec = spec if backend == "simulate" else resolved(spec, device)
         limits = EngineSpec(device=device, kv_tokens=kv_tokens, max_rows=max_rows, cost=cost)
         self.engine = Engine(spec, limits)
         self.backend = backend

@@ -10,10 +10,12 @@ import tiny
 from tiny import TOKENS
 
 from lpp.commands import generate
+from lpp.commands.output import begun_with
 from lpp.data.files import read_queries
 from lpp.data.records import text_of
 from lpp.engine import Engine, ModelSpec
 from lpp.llm import LLM
+from lpp.model.kernels.cpu.isa import AVX2
 from lpp.perception import Predictor
 from lpp.perception.saved import Recipe, train_predictor
 from lpp.scheduling import Forecast
@@ -77,13 +79,28 @@ def test_stop_strings(run, truth):
     assert (row["response"], row["finish_reason"]) == (text.partition(stop)[0], "stop")
 
 
-@pytest.mark.parametrize("bits", ["4bit", "8bit"])
-def test_quantized_loading(run, bits, caplog, tmp_path):
+@pytest.mark.parametrize(
+    ("bits", "stored"),
+    [("4bit", "4bit"), ("llm_int8", "8bit"), ("8bit", "w8a8" if AVX2 else "8bit")],
+)
+def test_quantized_loading(run, bits, stored, caplog, tmp_path):
     model = tiny.save(tmp_path / "model", intermediate_size=128)  # whole blocks of 64 weights
-    options = "--model", model, "--quantization", bits, "--ignore-eos"
+    options = "--model", model, "--quantization", bits, "--ignore-eos", "--device", "cpu"
     status, (row,) = run([{"prompt": "Hi"}], *options)
     assert (status, row["num_tokens"]) == (0, TOKENS)
-    assert f"in {bits}" in caplog.text
+    assert f"in {stored}" in caplog.text
+    assert begun_with(tmp_path / "out.jsonl")["--quantization"] == stored
+
+
+@pytest.mark.skipif(not AVX2, reason="w8a8 needs AVX2")
+def test_two_schemes_of_8_bits_never_share_an_output(run, caplog, capsys, tmp_path):
+    rows, cpu = [{"prompt": "Hi"}, {"prompt": "Ho"}], ("--device", "cpu", "--quantization")
+    _, whole = run(rows, *cpu, "llm_int8")
+    (path := tmp_path / "out.jsonl").write_bytes(path.read_bytes().splitlines(True)[0])
+    assert run(rows, *cpu, "w8a8")[0] == 2
+    assert "--quantization '8bit', not 'w8a8'" in capsys.readouterr().err
+    assert run(rows, *cpu, "8bit")[1][0] == whole[0]
+    assert "w8a8" not in caplog.text
 
 
 def test_openai_batch_requests_have_their_own_settings(run, truth):

@@ -45,8 +45,8 @@ def gate(llm):
     """Steps wait while it is closed."""
     gate = threading.Event()
     gate.set()
-    embeddings = llm.engine.runner.model.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda *_: gate.wait(30) and None)
+    path = llm.engine.runner.path
+    path.forward = lambda batch, forward=path.forward: gate.wait(30) and forward(batch)
     yield gate
     gate.set()
 
@@ -179,7 +179,7 @@ def test_the_engine_is_sound_after_a_fault_in_a_step(llm, prompts, expected, fau
         raise fault
 
     with monkeypatch.context() as patch:
-        patch.setattr(llm.engine.runner.model.model.layers[1], "forward", broken)
+        patch.setattr(llm.engine.runner.path, "forward", broken)
         with pytest.raises(fault):
             llm.generate(prompts, PARAMS)
         if fault is ZeroDivisionError:

@@ -9,7 +9,7 @@ import torch
 from lpp.cli import main
 from lpp.errors import UserError
 from lpp.model import device
-from lpp.model.kernels.cpu import CpuKernels
+from lpp.model.kernels.cpu.kernels import CpuKernels
 from lpp.model.kernels.plain import Kernels
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]

@@ -19,6 +19,7 @@ from lpp.data.datasets import BUNDLED
 from lpp.errors import UserError
 from lpp.model import host_memory
 from lpp.model.free_cores import FreeCores
+from lpp.model.threads import fit_threads
 from lpp.perception import load_predictor
 from lpp.scheduling import Continuous, LengthAware
 from lpp.settings import cache_dir
@@ -217,8 +218,8 @@ def test_a_damaged_cache_is_rebuilt(small, tmp_path, monkeypatch):
 
 def test_a_damaged_kernel_is_compiled_again_in_a_private_folder(tmp_path):
     (tmp_path / "own.py").write_text(
-        "from lpp.model.kernels.compiling import kernel\n"
-        "double = kernel()(lambda x: 2 * x)\n"
+        "from lpp.model.kernels.cpu.compiling import parallel\n"
+        "double = parallel(lambda x: 2 * x)\n"
         "print([double(2), sum(double.stats.cache_hits.values())])"
     )
     env = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | {
@@ -245,3 +246,13 @@ def test_a_step_takes_the_cores_that_others_leave(others, threads, monkeypatch):
     with cores.only():
         assert counts[-1] == threads
     assert counts[-1] == 4
+
+
+def test_threads_follow_a_containers_quota(monkeypatch):
+    counts = [16]
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 3)  # it reads the quota and the affinity
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    fit_threads.__wrapped__()
+    assert counts == [16, 3]

@@ -1,5 +1,6 @@
 """The Numba and Triton kernels against plain torch. With no GPU, Triton runs in its interpreter."""
 
+import os
 import random
 import subprocess
 import sys
@@ -9,13 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reference import engine_for, random_prompts
+from scipy.linalg import hadamard
 
 from lpp.model.batch import Batch
 from lpp.model.graphs import DecodeInputs
-from lpp.model.kernels import cpu_matmul
-from lpp.model.kernels.cpu import CpuKernels, PackedLinear, StreamedLinear
+from lpp.model.kernels.cpu import isa
+from lpp.model.kernels.cpu.kernels import CpuKernels
+from lpp.model.kernels.cpu.launcher import Launcher
+from lpp.model.kernels.cpu.weights import LibraryLinear, PackedLinear
 from lpp.model.kernels.plain import Kernels
-from lpp.model.torch_private import cpu_has_bfloat16
 from lpp.scheduling import BlockPool, Request, Step
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,15 +39,15 @@ def fast(request):
     kind, device, dtype = request.param
     torch.manual_seed(0)
     if kind == "numba":
-        return CpuKernels(), torch.device(device), dtype
+        return CpuKernels(dtype), torch.device(device), dtype
     pytest.importorskip("triton")
     from lpp.model.kernels.cuda import CudaKernels
 
     return CudaKernels(), torch.device(device), dtype
 
 
-def close(got, expected):
-    tolerance = TOLERANCE[got.dtype]
+def close(got, expected, dtype=None):
+    tolerance = TOLERANCE[dtype or got.dtype]
     torch.testing.assert_close(got.float(), expected.float(), atol=tolerance, rtol=tolerance)
 
 
@@ -69,7 +72,7 @@ def steps():
 
 
 @pytest.mark.parametrize(
-    ("group", "kv_heads", "size", "window"), [(3, 2, 64, 0), (1, 2, 16, 20), (5, 1, 80, 3)]
+    ("group", "kv_heads", "size", "window"), [(3, 2, 64, 0), (1, 2, 16, 20), (7, 1, 80, 3)]
 )
 def test_paged_attention(fast, group, kv_heads, size, window):
     kernels, device, dtype = fast
@@ -96,6 +99,7 @@ def test_plain_attention_is_causal_attention():
 
 def test_element_wise_kernels(fast):
     kernels, device, dtype = fast
+    dtype = kernels.activations(dtype)
     x, weight = (4 * torch.randn(5, 192)).to(device, dtype), torch.randn(192).to(device, dtype)
     x[0, :2] = torch.tensor([-200.0, 200])
     close(kernels.swiglu(x), Kernels().swiglu(x.float()))
@@ -107,26 +111,62 @@ def test_element_wise_kernels(fast):
     Kernels().rotate(expected, 5, cos.float(), sin.float())
     kernels.rotate(qkv, 5, cos, sin)
     close(qkv, expected)
+    Kernels().norm_heads(expected[:, 2:5], weight[:64].float(), 1e-5)
+    kernels.norm_heads(qkv[:, 2:5], weight[:64], 1e-5)
+    close(qkv, expected)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (578, 32), (72, 100)])
-@pytest.mark.parametrize("kernel", ["onednn-float32", "onednn-bfloat16", "numba-bfloat16"])
-def test_packed_weights(inputs, outputs, kernel):
-    library, dtype = kernel.split("-")
-    kind, dtype = {"onednn": PackedLinear, "numba": StreamedLinear}[library], getattr(torch, dtype)
-    if dtype == torch.bfloat16 and not cpu_has_bfloat16():
-        pytest.skip("needs AVX-512 BF16")
-    if kind is StreamedLinear and outputs % cpu_matmul.PANEL:
-        pytest.skip("it takes whole panels only")
+def layer(inputs, outputs, dtype):
     torch.manual_seed(0)
-    weight, bias = (
-        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype),
-        torch.randn(outputs).to(dtype),
-    )
-    linear = kind(weight, bias)
+    return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs).to(dtype)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (592, 48), (80, 100)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kernel", ["onednn", f"numba for {isa.NAME}"])
+def test_packed_weights(inputs, outputs, dtype, kernel):
+    weight, bias = layer(inputs, outputs, dtype)
+    if kernel != "onednn" and not isa.AVX2:
+        pytest.skip("needs AVX2")
+    own = kernel != "onednn" and PackedLinear(Launcher(), weight, bias, w8a8=False)
+    linear = own or LibraryLinear(weight, bias)
     for rows in (*range(1, 18), 193, 400):
-        x = torch.randn(rows, inputs).to(dtype)
-        close(linear(x), F.linear(x.float(), weight.float(), bias.float()))
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        expected = F.linear(x, weight.float(), bias.float())
+        close(linear(x), expected, dtype)
+        close(linear(x, residual.clone()), expected + residual, dtype)
+    assert not own or torch.equal(linear(x)[7:8], linear(x[7:8]))  # whatever its batch
+
+
+@pytest.mark.skipif(not isa.AVX2, reason="needs AVX2")
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 96), (592, 100)])
+def test_w8a8_is_a_product_of_turned_and_rounded_rows(inputs, outputs):
+    turn = torch.from_numpy(hadamard(64)).double() / 8
+
+    def rounded(x):
+        turned = (F.pad(x.double(), (0, -inputs % 64)).unflatten(1, (-1, 64)) @ turn).flatten(1)
+        step = turned.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+        return (turned / step).round() * step
+
+    weight, bias = layer(inputs, outputs, torch.float32)
+    weight[0] = 0
+    weight[0, ::64] = 1  # turned, every value is the largest, which a saturating sum would lose
+    linear = PackedLinear(Launcher(), weight, bias, w8a8=True)
+    for rows in (*range(2, 10), 100):
+        x = torch.randn(rows, inputs)
+        x[0], x[1] = weight[0], 0
+        expected = rounded(x) @ rounded(weight).T + bias
+        # A value that lies between two integers may round either way.
+        assert (linear(x) - expected).abs().quantile(0.9) < 1e-5
+        torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=0.1, rtol=0)
+
+
+@pytest.mark.skipif(not isa.AVX512, reason="the other tests have run the kernels for this CPU")
+def test_the_kernels_are_as_right_when_held_to_avx2():
+    capped = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+    chosen = "(numba and (bfloat16 or dtype1)) or w8a8"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, __file__]
+    subprocess.run(command, check=True, env=os.environ | capped)
 
 
 @torch.inference_mode()

@@ -7,7 +7,7 @@ from reference import POLICIES, answer, engine_for, greedy, random_prompts
 
 from lpp import SamplingParams
 from lpp.engine import ModelSpec
-from lpp.model.kernels.cpu import CpuKernels
+from lpp.model.kernels.cpu.kernels import CpuKernels
 from lpp.model.kernels.plain import Kernels
 from lpp.model.loading import load_model
 from lpp.scheduling import Continuous, SequenceScheduling

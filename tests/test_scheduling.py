@@ -8,7 +8,7 @@ from reference import EVERY_POLICY
 
 from lpp.engine import Capacity, Core, CostModel, Work, answers
 from lpp.engine.backends import Replay, Simulate
-from lpp.model.batch import index_arrays
+from lpp.model.batch import index_lists
 from lpp.scheduling import (
     BlockPool,
     Continuous,
@@ -122,13 +122,13 @@ class HashModel:
 
     def __call__(self, step):
         assert 0 < len(step.requests) <= self.limits.rows
-        tokens, positions, slots, _, _, copies, _ = index_arrays(step, 16)
+        tokens, positions, slots, _, copies, *_ = map(np.int64, index_lists(step, 16))
         assert len(set(slots)) == len(slots)
         if self.fails and (len(step.requests) > 1 or len(tokens) > 1):
             self.slots[slots] = -1
             raise MemoryError
         self.slots[slots] = tokens * 1000 + positions
-        self.slots[copies[:, 1]] = self.slots[copies[:, 0]]
+        self.slots[copies[1::2]] = self.slots[copies[::2]]
         return [self.next_token(self.read(request)) for request in step.sampled()]
 
     def read(self, request):

@@ -22,6 +22,7 @@ from lpp.model import device as devices
 from lpp.model.budget import usable_memory
 from lpp.model.loading import load_model
 from lpp.model.paths import PATHS, Reference, paths_for
+from lpp.model.precision import resolved
 from lpp.model.spec import DType, Quantization
 from lpp.perception.lora import Lora
 from lpp.perception.tuning import Example, last_states
@@ -79,10 +80,14 @@ def _checks(args: Namespace, folder: Path) -> Iterator[Check]:
     tiny = ModelSpec(name=str(folder), dtype="float32")
     for dtype, path in product(_dtypes(device), paths_for(model, device)):
         yield f"{path}, {dtype}", partial(_path, replace(tiny, dtype=dtype), device, path)
+    if (eight := resolved(replace(tiny, quantization="8bit"), args.device)).quantization == "w8a8":
+        yield "fused, w8a8", partial(_model, Engine(eight, EngineSpec(device=args.device)))
     yield "tokens of a whole job", partial(_job, tiny, device)
     quantizations: tuple[Quantization | None, ...] = (None, "4bit", "8bit")
+    on_cpu = devices.dtype_name(devices.pick_dtype("auto", device))
+    trained_in = on_cpu if device.type == "cpu" else "float16"
     for bits in quantizations:
-        spec = replace(tiny, dtype=_dtypes(device)[-1], quantization=bits)
+        spec = replace(tiny, dtype=trained_in, quantization=bits)
         yield f"LoRA training, {bits or spec.dtype}", partial(_training, spec, device)
 
     timed = ModelSpec(
@@ -92,7 +97,7 @@ def _checks(args: Namespace, folder: Path) -> Iterator[Check]:
         quantization=args.quantization,
         trust_remote_code=args.trust_remote_code,
     )
-    engine = Engine(timed, EngineSpec(device=args.device))
+    engine = Engine(resolved(timed, args.device), EngineSpec(device=args.device))
     if args.model:
         yield "tokenizer", lambda: f"a short prompt has {len(engine.tokenizer.encode('Hi'))} tokens"
     yield "model", partial(_model, engine)
@@ -124,19 +129,21 @@ def _compiler(device: torch.device) -> str:
     if device.type == "cpu":
         from llvmlite import binding
 
+        from lpp.model.kernels.cpu import isa
+
         version = ".".join(map(str, binding.llvm_version_info))
-        return f"Numba's own LLVM {version}, for {binding.get_host_cpu_name()}; no other is needed"
+        return f"Numba's own LLVM {version}, for {isa.NAME}; no other is needed"
     if fault := devices.triton_fault():
         raise UserError(fault)
     return f"Triton {metadata.version('triton')}, with {devices.c_compiler()}"
 
 
 def _dtypes(device: torch.device) -> list[DType]:
-    """Those that have fast kernels here. A GPU's last is Vicuna's."""
+    """Those that have fast kernels here."""
+    if device.type == "cpu":
+        return ["float32", "bfloat16"]
     fastest = devices.dtype_name(devices.pick_dtype("auto", device))
-    return list(
-        dict.fromkeys(["float32", fastest, "float16" if device.type == "cuda" else fastest])
-    )
+    return list(dict.fromkeys(["float32", fastest, "float16"]))
 
 
 def _path(spec: ModelSpec, device: torch.device, name: str) -> str:
@@ -193,10 +200,8 @@ def _training(spec: ModelSpec, device: torch.device) -> str:
 def _model(engine: Engine) -> str:
     runner = engine.runner
     found = f"{engine.model.name} in {runner.dtype_name} takes the {runner.path_name} path"
-    if runner.path_name != (best := paths_for(runner.model, runner.device)[0]) and best in (
-        "graphed",
-        "fused",
-    ):
+    best = paths_for(runner.model, runner.device)[0]
+    if runner.path_name != best and best in ("graphed", "fused"):
         raise UserError(f"{found}, and not the {best} one")
     return f"{found}, with KV for {runner.capacity.kv_tokens:,} tokens"
 

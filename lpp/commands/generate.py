@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extended
-from lpp.commands.output import job_files
+from lpp.commands.output import begun_with, job_files
 from lpp.data.chats import as_chat, with_system
 from lpp.data.files import InputRow
 from lpp.engine import Engine, ModelSpec
@@ -17,6 +17,8 @@ from lpp.errors import UserError, describe
 from lpp.llm import LLM, Item, Output, SamplingParams
 from lpp.model.chat_template import check_template_args, unchanged
 from lpp.model.hub import revision
+from lpp.model.precision import resolved
+from lpp.model.spec import Quantization
 from lpp.model.tokenizer import Tokenizer
 from lpp.perception.saved import read_manifest
 from lpp.serving.protocol import batch_result
@@ -26,7 +28,7 @@ WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
 
 # Answers depend on these options, so a job resumes only with the same ones.
 _ANSWER_OPTIONS = (
-    "dtype", "quantization", "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop",
+    "dtype", "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop",
     "ignore_eos", "system", "template_args",
 )  # fmt: skip
 
@@ -40,17 +42,29 @@ def run(args: Namespace) -> int:
     if args.predictor:
         read_manifest(args.predictor)
         counted["unusable"] = "answered with no usable prediction"
-    job = FileJob(args, args.raw)
+    job, scheme = FileJob(args, args.raw), _scheme(args)
     settings = {
         "command": "generate",
         "model": revision(ModelSpec(name=args.model), ignored=job_files(args.output)),
         **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _ANSWER_OPTIONS},
+        "--quantization": scheme,
         "--raw": args.raw or None,
     }
     engine = Engine(ModelSpec(name=args.model, trust_remote_code=args.trust_remote_code))
     return job.run(
-        settings, partial(_answer, args, params), counted, partial(_stands, args, params, engine)
+        settings,
+        partial(_answer, args, params, scheme),
+        counted,
+        partial(_stands, args, params, engine),
     )
+
+
+def _scheme(args: Namespace) -> Quantization | None:
+    """The quantization under its stored name. A job goes on in the 8 bits that it began in."""
+    if args.quantization == "8bit" and begun_with(args.output).get("--quantization") == "8bit":
+        return "8bit"
+    options = {name: getattr(args, name) for name in ("dtype", "quantization", "trust_remote_code")}
+    return resolved(ModelSpec(name=args.model, **options), args.device).quantization
 
 
 def _sampling_params(args: Namespace) -> SamplingParams:
@@ -70,11 +84,13 @@ def _sampling_params(args: Namespace) -> SamplingParams:
         raise UserError(f"--{option}:{cause}") from None
 
 
-def _answer(args: Namespace, params: SamplingParams, rows: Rows) -> Iterator[Result]:
+def _answer(
+    args: Namespace, params: SamplingParams, scheme: Quantization | None, rows: Rows
+) -> Iterator[Result]:
     llm = LLM(
         args.model,
         dtype=args.dtype,
-        quantization=args.quantization,
+        quantization="llm_int8" if scheme == "8bit" else scheme,
         trust_remote_code=args.trust_remote_code,
         device=args.device,
         kv_tokens=args.kv_tokens,

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -120,6 +121,18 @@ def job_files(output: Path) -> list[Path]:
     """The output, its journal, and what SQLite keeps beside that."""
     path, endings = output.resolve(), ("", ".journal", ".journal-wal", ".journal-journal")
     return [path.with_name(path.name + ending) for ending in endings]
+
+
+def begun_with(output: Path) -> dict[str, Any]:
+    """The settings of the job that writing `output` would go on with, if there is one."""
+    path, beside, *_ = job_files(output)
+    if not beside.exists():
+        return {}
+    with suppress(sqlite3.Error), closing(Journal(beside)) as journal:  # the job reports damage
+        unfinished_table = exports.is_table(path) and not journal.exports
+        if len(journal) and (path.exists() or unfinished_table):
+            return journal.settings
+    return {}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import gc
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -14,8 +14,9 @@ from lpp.model.budget import UNPAGED, plan
 from lpp.model.device import current, dtype_name, pick_device
 from lpp.model.loading import load_model
 from lpp.model.paged import PagedModel
-from lpp.model.paths import ModelPath, choose_path
+from lpp.model.paths import ModelPath, choose_path, w8a8_path
 from lpp.model.positions import context, shared_context
+from lpp.model.precision import for_generating
 from lpp.model.spec import ModelSpec
 from lpp.model.threads import release_threads
 
@@ -23,8 +24,10 @@ from lpp.model.threads import release_threads
 class Runner:
     def __init__(self, model: ModelSpec, spec: EngineSpec) -> None:
         self.device = pick_device(spec.device)
+        load = partial(load_model, for_generating(model, spec.device), self.device)
+        self._w8a8 = model.quantization == "w8a8"
         with current(self.device):
-            self.path_name, self.path = choose_path(lambda: load_model(model, self.device))
+            self.path_name, self.path = w8a8_path(load()) if self._w8a8 else choose_path(load)
         self.model = self.path.model
         eos = self.model.generation_config.eos_token_id
         self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}
@@ -66,7 +69,7 @@ class Runner:
 
     @property
     def dtype_name(self) -> str:
-        return dtype_name(self.model.dtype)
+        return "w8a8" if self._w8a8 else dtype_name(self.model.dtype)
 
     def executor(self) -> Executor:
         """On the main KV cache, which has room for one core's blocks. The earlier one is closed."""

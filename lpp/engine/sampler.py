@@ -22,6 +22,12 @@ _SHORTLIST = 512  # top-p looks at this many tokens before it sorts them all
 def sample(logits: Tensor, requests: list[Request]) -> list[int]:
     if not requests:
         return []
+    if (
+        logits.is_cpu
+        and logits.dtype == torch.float32
+        and not any(r.params.temperature for r in requests)
+    ):
+        return logits.numpy().argmax(1).tolist()
     if spare := -logits.shape[1] % GROUP:
         logits = F.pad(logits, (0, spare), value=-torch.inf)
     groups = logits.view(len(logits), -1, GROUP)

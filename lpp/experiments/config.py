@@ -1,5 +1,6 @@
 """The schema of `conf/`. A whole config is checked before any model loads."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from lpp.data.datasets import VICUNA, Data, DataSpec
 from lpp.engine import EngineSpec, ModelSpec
 from lpp.engine.spec import BackendName
 from lpp.errors import UserError, describe
+from lpp.model.precision import resolved
 from lpp.perception import Predictor
 from lpp.reporting.tracking import WandbSpec
 from lpp.scheduling import Order, Policy
@@ -91,6 +93,9 @@ class Config:
 
 def check(config: dict[str, Any]) -> Config:
     try:
-        return TypeAdapter(Config).validate_python(config)
+        checked = TypeAdapter(Config).validate_python(config)
     except ValidationError as error:
         raise UserError(describe(error)) from error
+    if checked.simulates_vicuna:
+        return checked
+    return replace(checked, model=resolved(checked.model, checked.engine.device))

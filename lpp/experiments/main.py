@@ -85,6 +85,7 @@ def _planned(script: str, composed: DictConfig, out: Path) -> tuple[Experiment, 
     default = _DEFAULTS[script]
     target = {"_target_": f"{default.__module__}.{default.__name__}"}
     config = check(raw | {"out": out, "experiment": target | (raw.get("experiment") or {})})
+    raw["model"]["quantization"] = config.model.quantization
     experiment, plan = config.experiment, Plan(Run(config, raw, script))
     if experiment and not isinstance(experiment, Experiment):
         raise UserError(f"experiment: {type(experiment).__name__} is no Experiment")

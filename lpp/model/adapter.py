@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -30,10 +31,12 @@ class Adapter:
     @contextmanager
     def applied(self, model: Any) -> Iterator[None]:
         """Add its updates through hooks. No weight changes, so nothing can stay behind."""
+        tokens = torch.zeros(1, dtype=torch.long, device=model.device)
+        dtype = model.get_input_embeddings()(tokens).dtype  # that of the activations
         with ExitStack() as hooks:
             for name, factors in self._factors.items():
                 module, column = _find(model, name)
-                down, up = (f.to(model.device, model.dtype).contiguous() for f in factors)
+                down, up = (f.to(model.device, dtype).contiguous() for f in factors)
                 hooks.enter_context(module.register_forward_hook(partial(_add, column, down, up)))
             yield
 

@@ -2,66 +2,73 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from lpp.scheduling import Step
 from lpp.scheduling.blocks import BLOCK_SIZE
 
-Indices = NDArray[np.int64]
+FIELDS = 7
+TOKENS, POSITIONS, SLOTS, TILES, COPIES, LAST, TABLES = range(FIELDS)
+
+
+def _field(index: int, *columns: int) -> Any:
+    def view(batch: "Batch") -> torch.Tensor:
+        flat = batch.indices[batch.starts[index] : batch.starts[index + 1]]
+        return flat.unflatten(0, (len(flat) // columns[0], *columns)) if columns else flat
+
+    return cached_property(view)
 
 
 @dataclass
 class Batch:
     """All requests' new tokens, end to end. A slot is `block * BLOCK_SIZE + offset`."""
 
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    slots: torch.Tensor  # where each token's key and value go
-    tables: torch.Tensor  # every block table, end to end
-    # Attention's units of work, [n, 3]: first token, tokens (of one request), start in `tables`.
-    tiles: torch.Tensor
-    copies: torch.Tensor  # [n, 2]: source slot, target slot
-    last: torch.Tensor  # the tokens whose logits are needed
+    indices: torch.Tensor  # every field, end to end, so that a device gets them in one copy
+    starts: list[int]  # of each field, and then the end
+    longest: int  # the most keys that a token has
+
+    tokens = _field(TOKENS)
+    positions = _field(POSITIONS)
+    slots = _field(SLOTS)  # where each token's key and value go
+    # Attention's units of work: first token, tokens (of one request), start in `tables`.
+    tiles = _field(TILES, 3)
+    copies = _field(COPIES, 2)  # source slot, target slot
+    last = _field(LAST)  # the tokens whose logits are needed
+    tables = _field(TABLES)  # every block table, end to end
 
     @classmethod
     def of(cls, step: Step, tile: int, device: torch.device) -> "Batch":
         """`tile` is the most tokens that the attention kernel takes in one unit of work."""
-        arrays = index_arrays(step, tile)
-        joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays])).to(device)
-        parts = joined.split([array.size for array in arrays])
-        return cls(*(part.view(array.shape) for part, array in zip(parts, arrays, strict=True)))
+        return cls.joined(index_lists(step, tile), device)
 
-    @cached_property
-    def arrays(self) -> tuple[Indices, ...]:
-        """What the CPU attention kernel reads."""
-        return tuple(
-            t.numpy() for t in (self.positions, self.slots, self.tables, self.tiles, self.copies)
-        )
+    @classmethod
+    def joined(cls, fields: list[list[int]], device: torch.device) -> "Batch":
+        starts = [0, *accumulate(map(len, fields))]
+        indices = torch.from_numpy(np.fromiter(chain(*fields), np.int64, starts[-1]))
+        return cls(indices.to(device), starts, max(fields[POSITIONS]) + 1)
+
+    def count(self, field: int) -> int:
+        return self.starts[field + 1] - self.starts[field]
 
 
-def index_arrays(step: Step, tile: int) -> list[Indices]:
-    """The fields of `Batch`, on the host."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    tiles: list[tuple[int, int, int]] = []
-    starts, last, blocks = [], [], 0
+def index_lists(step: Step, tile: int) -> list[list[int]]:
+    """The fields of `Batch`, each of them flat."""
+    fields: list[list[int]] = [[] for _ in range(FIELDS)]
+    tokens, positions, slots, tiles, copies, last, tables = fields
     for request, count in zip(step.requests, step.counts, strict=True):
-        begin, first = request.computed, len(tokens)
-        tokens += request.tokens[begin : begin + count]
-        positions += range(begin, begin + count)
-        tiles += [(first + i, min(tile, count - i), blocks) for i in range(0, count, tile)]
-        if count == request.pending:
+        blocks, own = request.blocks, range(request.computed, request.computed + count)
+        for i in range(0, count, tile):
+            tiles += len(tokens) + i, min(tile, count - i), len(tables)
+        tokens += request.tokens[own.start : own.stop]
+        positions += own
+        slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in own]
+        tables += blocks
+        if own.stop == len(request.tokens):
             last.append(len(tokens) - 1)
-        starts.append(blocks)
-        blocks += len(request.blocks)
-
-    tables = np.fromiter(chain.from_iterable(r.blocks for r in step.requests), np.int64, blocks)
-    page, offset = np.divmod(positions, BLOCK_SIZE)
-    slots = tables[np.repeat(starts, step.counts) + page] * BLOCK_SIZE + offset
 
     # A copy of a copy reads the original, so that all can be made at once.
     origins: dict[int, int] = {}
@@ -69,7 +76,5 @@ def index_arrays(step: Step, tile: int) -> list[Indices]:
         for i in range(count):
             slot = source * BLOCK_SIZE + i
             origins[target * BLOCK_SIZE + i] = origins.get(slot, slot)
-    copies = np.reshape([(source, target) for target, source in origins.items()], (-1, 2))
-    return [
-        np.asarray(a, np.int64) for a in (tokens, positions, slots, tables, tiles, copies, last)
-    ]
+    copies += (slot for target, source in origins.items() for slot in (source, target))
+    return fields

@@ -17,6 +17,7 @@ import torch
 
 from lpp.errors import UserError
 from lpp.model.spec import DType
+from lpp.model.threads import fit_threads
 from lpp.model.torch_private import cpu_has_bfloat16
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Gpu(NamedTuple):
 
 def pick_device(name: str = "auto") -> torch.device:
     """`auto` is the CPU only where no GPU was meant to be used."""
+    fit_threads()
     kind, _, index = name.partition(":")
     if kind in ("auto", "cuda") and (fault := gpu_fault(int(index) if index.isdecimal() else 0)):
         if kind == "cuda" or torch.version.cuda:
@@ -55,7 +57,7 @@ def pick_dtype(name: DType, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
-    # Emulated bf16 is slower than fp32.
+    # torch's emulated bfloat16 is slower than float32; `precision.for_generating` knows better.
     return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
 
 

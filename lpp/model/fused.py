@@ -12,15 +12,18 @@ from lpp.model.positions import shared_context
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def can_fuse(model: Any) -> bool:
-    config = model.config
+def can_fuse_config(config: Any) -> bool:
     return (
         config.model_type in FAMILIES
-        and type(model).__module__.startswith("transformers.models.")
         and config.hidden_act == "silu"
-        and not getattr(model, "is_quantized", False)
+        and not getattr(config, "quantization_config", None)
         and not shared_context(config)  # its longer requests need transformers' own layers
     )
+
+
+def can_fuse(model: Any) -> bool:
+    own = type(model).__module__.startswith("transformers.models.")
+    return own and can_fuse_config(model.config) and not getattr(model, "is_quantized", False)
 
 
 def fuse(model: Any, kernels: Kernels) -> None:
@@ -28,10 +31,23 @@ def fuse(model: Any, kernels: Kernels) -> None:
     layers = model.model.layers
     for i in range(len(layers)):
         layers[i] = FusedLayer(layers[i], kernels)
-    model.lm_head = _merge(kernels, model.lm_head)
+    model.lm_head = merged(kernels, model.lm_head)
+    table = model.model.embed_tokens.weight
+    model.model.embed_tokens = _Embedding(table, kernels.activations(table.dtype))
 
 
-def _merge(kernels: Kernels, *linears: Any) -> nn.Module:
+class _Embedding(nn.Embedding):
+    """Every later layer, and the rotary embedding, follows the type that this gives."""
+
+    def __init__(self, table: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(len(table), table.shape[1], _weight=table, _freeze=True)
+        self._dtype = dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).to(self._dtype)
+
+
+def merged(kernels: Kernels, *linears: Any) -> nn.Module:
     def join(tensors: list[Tensor]) -> Tensor:
         return (torch.cat(tensors) if len(tensors) > 1 else tensors[0]).detach()
 
@@ -39,8 +55,15 @@ def _merge(kernels: Kernels, *linears: Any) -> nn.Module:
     return kernels.linear(join([linear.weight for linear in linears]), bias)
 
 
-def _norm(norm: Any) -> tuple[Tensor, float]:
-    return norm.weight.detach(), norm.variance_epsilon
+def norm_terms(norm: Any, kernels: Kernels) -> tuple[Tensor, float]:
+    weight = norm.weight.detach()
+    return weight.to(kernels.activations(weight.dtype)), float(norm.variance_epsilon)
+
+
+def window_of(attention: Any) -> int | None:
+    config = attention.config
+    shared = config.sliding_window if config.model_type == "mistral" else None
+    return getattr(attention, "sliding_window", shared)
 
 
 class FusedLayer(nn.Module):
@@ -52,13 +75,15 @@ class FusedLayer(nn.Module):
         self.heads: int = config.num_attention_heads
         self.kv_heads: int = config.num_key_value_heads
         self.scale: float = attention.scaling
-        shared_window = config.sliding_window if config.model_type == "mistral" else None
-        self.window: int | None = getattr(attention, "sliding_window", shared_window)
+        self.window = window_of(attention)
 
-        self.norms = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+        self.norms = [
+            norm_terms(norm, kernels)
+            for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+        ]
         self.head_norms = None
         if hasattr(attention, "q_norm"):
-            self.head_norms = _norm(attention.q_norm), _norm(attention.k_norm)
+            self.head_norms = [norm_terms(n, kernels) for n in (attention.q_norm, attention.k_norm)]
 
         # Where each original projection's output now is, for adapters to add to.
         self.projections: dict[str, tuple[nn.Module, int]] = {}
@@ -68,11 +93,11 @@ class FusedLayer(nn.Module):
         self.down = self._take(mlp, "down_proj")
 
     def _take(self, owner: Any, *names: str) -> nn.Module:
-        merged, column = _merge(self.kernels, *(getattr(owner, name) for name in names)), 0
+        whole, column = merged(self.kernels, *(getattr(owner, name) for name in names)), 0
         for name in names:
-            self.projections[name] = merged, column
+            self.projections[name] = whole, column
             column += getattr(owner, name).out_features
-        return merged
+        return whole
 
     def forward(
         self,
@@ -88,12 +113,11 @@ class FusedLayer(nn.Module):
             len(x), rotated + self.kv_heads, -1
         )
         if self.head_norms:
-            q, k = qkv[:, : self.heads], qkv[:, self.heads : rotated]
-            q.copy_(kernels.rms_norm(q, *self.head_norms[0]))
-            k.copy_(kernels.rms_norm(k, *self.head_norms[1]))
+            kernels.norm_heads(qkv[:, : self.heads], *self.head_norms[0])
+            kernels.norm_heads(qkv[:, self.heads : rotated], *self.head_norms[1])
         cos, sin = position_embeddings
         kernels.rotate(qkv, rotated, cos[0], sin[0])
         attended = lpp(self.index, qkv, self.kv_heads, self.scale, self.window)
-        x = self.out(attended.flatten(1)).add_(x)
+        x = self.out(attended.flatten(1), x)
         gate_up = self.gate_up(kernels.rms_norm(x, *self.norms[1]))
-        return self.down(kernels.swiglu(gate_up)).add_(x)[None]
+        return self.down(kernels.swiglu(gate_up), x)[None]

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lpp.model.batch import Batch, index_arrays
+from lpp.model.batch import Batch, index_lists
 from lpp.model.kernels.plain import Kernels
 from lpp.model.paged import PagedModel
 from lpp.scheduling import Request, Step
@@ -20,30 +19,21 @@ class DecodeInputs:
     """Decode batches that always lie at the same addresses, as a graph needs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._buffer = torch.zeros(6 * MAX_ROWS + MAX_BLOCKS + 1, dtype=torch.int64, device=device)
-        self._rows = torch.arange(MAX_ROWS, device=device)
+        self._buffer = torch.zeros(7 * MAX_ROWS + MAX_BLOCKS + 1, dtype=torch.int64, device=device)
 
     def fill(self, step: Step, rows: int, scratch: int) -> Batch:
         """`step` padded to `rows`. A padding row is one token alone in the `scratch` block."""
-        tokens, positions, slots, tables, tiles, _, _ = index_arrays(step, 1)
-        real = len(tokens)
-        columns = np.zeros((3, rows), np.int64)
-        columns[:, :real] = tokens, positions, slots
-        columns[2, real:] = scratch * BLOCK_SIZE
-        padding = np.array([(row, 1, len(tables)) for row in range(real, rows)], np.int64)
-        host = np.concatenate([columns.ravel(), tiles.ravel(), padding.ravel(), tables, [scratch]])
-        self._buffer[: len(host)].copy_(torch.from_numpy(host))
-
-        on_device = self._buffer[: 3 * rows].view(3, rows)
-        return Batch(
-            tokens=on_device[0],
-            positions=on_device[1],
-            slots=on_device[2],
-            tiles=self._buffer[3 * rows : 6 * rows].view(rows, 3),
-            tables=self._buffer[6 * rows :],
-            copies=self._buffer[:0].view(0, 2),
-            last=self._rows[:rows],
-        )
+        fields = tokens, positions, slots, tiles, _, last, tables = index_lists(step, 1)
+        for row in range(len(tokens), rows):
+            tiles += row, 1, len(tables)
+            for field, value in ((tokens, 0), (positions, 0), (slots, scratch * BLOCK_SIZE)):
+                field.append(value)
+        tables.append(scratch)
+        last[:] = range(rows)
+        host = Batch.joined(fields, torch.device("cpu"))
+        self._buffer[: len(host.indices)].copy_(host.indices)
+        # Only the last field, the tables, differs in length between steps of as many rows.
+        return Batch(self._buffer, [*host.starts[:-1], len(self._buffer)], host.longest)
 
 
 class GraphedModel(PagedModel):

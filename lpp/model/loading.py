@@ -44,6 +44,7 @@ def count_parameters(spec: ModelSpec) -> int:
 
 
 def load_model(spec: ModelSpec, device: torch.device) -> Any:
+    """The weights for `w8a8` are as yet unquantized, and training takes them so."""
     dtype = pick_dtype(spec.dtype, device)
     log.info("Loading %s on %s in %s", spec.name, device, spec.quantization or dtype)
     disable_progress_bar()  # its bar for loading; downloads keep theirs
@@ -57,19 +58,19 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
     with fetching(spec.name):
         if getattr(load_config(spec).get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # SDPA has no soft cap
-        if spec.quantization:
+        if spec.uses_bitsandbytes:
             import_bitsandbytes()
             options["device_map"] = {"": device}
             options["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=spec.quantization == "4bit",
-                load_in_8bit=spec.quantization == "8bit",
+                load_in_8bit=spec.quantization != "4bit",
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_compute_dtype=dtype,
             )
         # Transformers would pass over this one, and with it some of the tokens that end an answer.
         refuse_damaged(spec.name, "generation_config.json")
         model = pretrained(AutoModelForCausalLM, spec.name, dtype=dtype, **options)
-    if not spec.quantization:
+    if not spec.uses_bitsandbytes:
         # Moved one by one, each weight has GPU memory of its own, which fusing can give back.
         # A device map would put them all in one allocation, and strand gigabytes in its holes.
         model.to(device)

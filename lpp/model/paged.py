@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from lpp.model.batch import Batch
+from lpp.model.batch import LAST, Batch, index_lists
 from lpp.model.kernels.plain import Kernels, LayerCache
 from lpp.scheduling import Step
 from lpp.scheduling.blocks import BLOCK_SIZE
@@ -91,11 +91,11 @@ class PagedModel:
     def __call__(self, step: Step) -> Tensor:
         """Logits for the step's sampled requests."""
         self.cache.kernels.before_step()
-        batch = Batch.of(step, self._tile, self.device)
-        if len(batch.last):
-            return self.forward(batch)
-        batch.last = batch.last.new_zeros(1)  # not every kernel takes an empty tensor
-        return self.forward(batch)[:0]
+        fields = index_lists(step, self._tile)
+        if fields[LAST]:
+            return self.forward(Batch.joined(fields, self.device))
+        fields[LAST].append(0)  # not every kernel takes an empty tensor
+        return self.forward(Batch.joined(fields, self.device))[:0]
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(

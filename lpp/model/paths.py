@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _PROMPTS, _SHARED, _DECODES, _KV_TOKENS = (37, 23), 19, 2, 256
 # Relative error of the logits. Half precision differs this much between two right answers.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+_W8A8_TOLERANCE = 0.25
 
 
 class ModelPath(Protocol):
@@ -34,17 +35,20 @@ class ModelPath(Protocol):
         """Logits for the step's sampled requests."""
 
 
-def _fused(model: Any, kind: type[PagedModel]) -> PagedModel:
-    kernels = fast_kernels(model.device)
-    path = kind(model, kernels, _KV_TOKENS)
+def _fused(model: Any, kind: type[PagedModel], w8a8: bool = False) -> PagedModel:
+    kernels: Any = fast_kernels(model.device, model.dtype, w8a8)
+    if model.device.type == "cpu" and kernels.can_record(model.config):
+        from lpp.model.recorded import RecordedModel
+
+        kind = RecordedModel
     fuse(model, kernels)
-    return path
+    return kind(model, kernels, _KV_TOKENS)
 
 
 PATHS: dict[str, Callable[[Any], ModelPath]] = {
     "graphed": lambda model: _fused(model, GraphedModel),
     "fused": lambda model: _fused(model, PagedModel),
-    "paged": lambda model: PagedModel(model, fast_kernels(model.device), _KV_TOKENS),
+    "paged": lambda model: PagedModel(model, fast_kernels(model.device, model.dtype), _KV_TOKENS),
     "paged, plain kernels": lambda model: PagedModel(model, Kernels(), _KV_TOKENS),
     "padded": PaddedModel,
     "unpadded": UnpaddedModel,
@@ -55,7 +59,7 @@ _FUSING = ("graphed", "fused")
 class Reference:
     """The untouched model's logits, for the paths that are then built on it to be held to."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, w8a8: bool = False) -> None:
         self._texts = _probe_texts(model.get_input_embeddings().num_embeddings)
         with torch.inference_mode():
             rows = (torch.tensor([text], device=model.device) for text in self._texts)
@@ -63,7 +67,8 @@ class Reference:
         if any(logits.isnan().any() for logits in self._logits):
             raise UserError(f"the model's logits are not numbers in {model.dtype}; try float32")
         quantized = getattr(model, "is_quantized", False)
-        self._tolerance = _TOLERANCE[torch.bfloat16 if quantized else model.dtype]
+        own = _TOLERANCE[torch.bfloat16 if quantized else model.dtype]
+        self._tolerance = _W8A8_TOLERANCE if w8a8 else own
 
     def check(self, path: ModelPath) -> float:
         """The relative error of the path's logits, which must be within the tolerance."""
@@ -80,6 +85,16 @@ def paths_for(model: Any, device: torch.device) -> list[str]:
     if device.type != "cuda":
         unfit.add("graphed")
     return [name for name in PATHS if name not in unfit]
+
+
+def w8a8_path(model: Any) -> tuple[str, ModelPath]:
+    """No other path could stand in for it, since answers are stored under its name."""
+    reference = Reference(model, w8a8=True)
+    try:
+        reference.check(path := _fused(model, PagedModel, w8a8=True))
+    except ArithmeticError as failure:
+        raise UserError(f"this model cannot run in w8a8, as {failure}; try llm_int8") from None
+    return "fused", path
 
 
 def choose_path(load: Callable[[], Any]) -> tuple[str, ModelPath]:

@@ -6,7 +6,9 @@ from typing import Any, Literal
 from lpp.settings import settings
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["4bit", "8bit"]
+# In a spec, and so in all that is stored, `8bit` is bitsandbytes' LLM.int8(). From a user it asks
+# for the device's fastest scheme, and `llm_int8` for that one; `precision.resolved` translates.
+Quantization = Literal["4bit", "8bit", "w8a8", "llm_int8"]
 
 
 @settings
@@ -20,8 +22,12 @@ class ModelSpec:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        if self.random_config and self.quantization:
+        if self.random_config and self.uses_bitsandbytes:
             raise ValueError("random weights cannot be quantized")
+
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.quantization not in (None, "w8a8")
 
     @property
     def is_folder(self) -> bool:

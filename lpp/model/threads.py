@@ -1,9 +1,21 @@
-"""Hands a CPU's compute threads from one Python thread to another."""
+"""How many compute threads a CPU gets, and which Python thread has them."""
 
 import ctypes
+import os
 from contextlib import suppress
+from functools import cache
 
 _SOFT_PAUSE = 1
+
+
+@cache
+def fit_threads() -> None:
+    """To the affinity and a container's quota, unless the user has chosen. torch sees the host."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        import torch
+        from joblib import cpu_count
+
+        torch.set_num_threads(min(torch.get_num_threads(), cpu_count()))
 
 
 def release_threads() -> None:

@@ -1,10 +1,10 @@
 """The paper's method, read in full: a LoRA adapter's distribution over replies of one token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lpp.data.records import Prompt, Query
 from lpp.errors import UserError
@@ -14,6 +14,9 @@ from lpp.perception.prompting import encode
 from lpp.perception.tuning import Example, LoraTuned, last_states
 from lpp.scheduling import Forecast
 from lpp.settings import Count, Positive, Share, settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 REQUEST = "\n\nHow long would the answer be?"
 # A letter names each cell, the shortest first, and the last stands for a response that is cut.
@@ -41,25 +44,36 @@ class Lora(LoraTuned):
     cell: Count = 1
 
     def fit(self, queries: Sequence[Query], folder: Path, seed: int, log: Log) -> None:
+        model = self.with_lora(seed)
+        score = self.scorer(model)
+
+        def loss(batch: Sequence[Example[Floats]]) -> "Tensor":
+            rows, labels = zip(*batch, strict=True)
+            return score(last_states(model, rows), labels)
+
+        self.tune(model, self.examples(queries), loss, seed, log)
+        self.save_lora(model, folder)
+
+    def examples(self, queries: Sequence[Query]) -> list[Example[Floats]]:
+        return [(self._request(q.prompt), self._cells.labels(q)) for q in queries]
+
+    def scorer(self, model: Any) -> Callable[["Tensor", Sequence[Floats]], "Tensor"]:
+        """The mean loss, from the last hidden states of some examples and their labels."""
         import torch
 
-        replies, model = self.replies(), self.with_lora(seed)
-        head = model.get_output_embeddings()
+        replies, head = self.replies(), model.get_output_embeddings()
         # Only the letters' logits are needed, and the whole head costs as much as several layers.
         weight = head.weight[replies].float()
         bias = 0 if head.bias is None else head.bias[replies].float()
 
-        def loss(batch: Sequence[Example[Floats]]) -> torch.Tensor:
-            rows, labels = zip(*batch, strict=True)
+        def score(states: "Tensor", labels: Sequence[Floats]) -> "Tensor":
             wanted = torch.stack([torch.from_numpy(each) for each in labels]).to(weight)
-            logits = (last_states(model, rows).float() @ weight.T + bias).view(wanted.shape)
+            logits = (states.float() @ weight.T + bias).view(wanted.shape)
             # Cross-entropy alone does not know that a near cell is a better guess than a far one.
             ordinal = (logits.softmax(2) - wanted).cumsum(2).square()
             return (_ORDINAL_WEIGHT * ordinal - wanted * logits.log_softmax(2)).sum(2).mean()
 
-        examples = [(self._request(q.prompt), self._cells.labels(q)) for q in queries]
-        self.tune(model, examples, loss, seed, log)
-        self.save_lora(model, folder)
+        return score
 
     def predict(self, prompts: Sequence[Prompt]) -> list[Forecast]:
         from lpp.perception.reading import read_logits

@@ -34,7 +34,8 @@ class PaperLora(LoraTuned):
             targets = padded(labels, model.device, _UNSCORED)
             states = final_states(model, [tokens[:-1] for tokens, _ in batch], first - 1)
             scored = targets != _UNSCORED
-            logits = model.get_output_embeddings()(states[scored]).float()
+            head = model.get_output_embeddings()
+            logits = head(states[scored].to(head.weight.dtype)).float()
             return F.cross_entropy(logits, targets[scored], reduction="sum") / len(batch)
 
         self.tune(model, [self.example(query) for query in queries], loss, seed, log)

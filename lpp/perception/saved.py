@@ -132,7 +132,7 @@ def read_settings(folder: Path) -> Predictor:
 
 def reading_model(manifest: Manifest, model: ModelSpec) -> ModelSpec:
     """`model` if the predictor was trained on it, and otherwise the one that it was."""
-    own = _portable(manifest.model)
+    own = _own_model(manifest)
     return model if _portable(model).name == own.name else own
 
 
@@ -142,7 +142,7 @@ def load_predictor(folder: str | Path, engine: Engine | None = None) -> Predicto
     folder = Path(folder)
     manifest, predictor = read_manifest(folder), read_settings(folder)
     if engine is None:
-        engine = Engine(_portable(manifest.model))
+        engine = Engine(_own_model(manifest))
     elif (model := reading_model(manifest, engine.model)) is not engine.model:
         engine = Engine(model, engine.spec.for_helper())
 
@@ -168,6 +168,12 @@ def _settings(predictor: Predictor) -> dict[str, Any]:
 
 def _kind(predictor: Predictor) -> str:
     return f"{type(predictor).__module__}.{type(predictor).__name__}"
+
+
+def _own_model(manifest: Manifest) -> ModelSpec:
+    """Not in w8a8, which only some devices have."""
+    model = _portable(manifest.model)
+    return model if model.uses_bitsandbytes else replace(model, quantization=None)
 
 
 def _portable(model: ModelSpec) -> ModelSpec:

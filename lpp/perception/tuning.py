@@ -116,14 +116,29 @@ class LoraTuned(Tuned):
         """The engine's model as transformers loads it, with a new adapter."""
         import torch
 
+        from lpp.model.budget import usable_memory
         from lpp.model.device import pick_device
-        from lpp.model.loading import import_bitsandbytes, load_model, repacking_layers
+        from lpp.model.fused import can_fuse
+        from lpp.model.loading import (
+            count_parameters,
+            import_bitsandbytes,
+            load_model,
+            repacking_layers,
+        )
+        from lpp.model.precision import for_generating, has_own_products
 
         import_bitsandbytes()  # as peft would
         from peft import LoraConfig, get_peft_model
 
         self.engine.unload()  # so that memory holds one copy of the model
-        model = load_model(self.engine.model, pick_device(self.engine.spec.device))
+        spec, device = self.engine.model, pick_device(self.engine.spec.device)
+        # Our kernels hold each weight three times: as loaded, packed, and packed transposed.
+        fast = (
+            not spec.uses_bitsandbytes
+            and has_own_products(spec, device.type)
+            and 3 * 4 * count_parameters(spec) < usable_memory(device)
+        )
+        model = load_model(for_generating(spec, device.type) if fast else spec, device)
         if model.device.type == "cpu":
             model.set_attn_implementation("eager")  # on short rows, its backward pass is far faster
         for layer in repacking_layers(model):
@@ -143,7 +158,12 @@ class LoraTuned(Tuned):
             **options,
         )
         torch.manual_seed(seed)
-        return get_peft_model(model, config)
+        adapted = get_peft_model(model, config)
+        if fast and can_fuse(model):
+            from lpp.model.trainable import PackedDecoder
+
+            adapted.packed = PackedDecoder(model)
+        return adapted
 
     @staticmethod
     def save_lora(model: Any, folder: Path) -> None:
@@ -171,10 +191,12 @@ def final_states(model: Any, rows: Sequence[list[int]], start: int) -> Tensor:
     from lpp.model.fused import FAMILIES
 
     decoder, device = model.get_decoder(), model.device
-    shared, cache = 0, {}
+    shared, cache = min(start, *(common(rows[0], row) for row in rows)), {}
+    if packed := getattr(model, "packed", None):
+        return packed(rows, shared, start)
     # Checkpointed layers keep no cache.
-    if model.config.model_type in FAMILIES and len(rows) > 1 and not decoder.gradient_checkpointing:
-        shared = min(start, *(common(rows[0], row) for row in rows[1:]))
+    if model.config.model_type not in FAMILIES or len(rows) == 1 or decoder.gradient_checkpointing:
+        shared = 0
     if shared:
         *_, (name, prefix) = decoder(padded([rows[0][:shared]], device), use_cache=True).items()
         prefix.batch_repeat_interleave(len(rows))

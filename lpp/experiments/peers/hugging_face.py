@@ -22,7 +22,7 @@ class _Transformers(Peer):
         )
 
     def facts(self) -> dict[str, Any]:
-        return {"attention": self._model.config._attn_implementation}
+        return super().facts() | {"attention": self._model.config._attn_implementation}
 
 
 class Generate(_Transformers):

@@ -2,37 +2,38 @@
 
 import ctypes
 from collections import deque
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from lpp.atomic import staged
 from lpp.engine import ModelSpec
 from lpp.experiments.peers.peer import Peer, Workload
 from lpp.model.device import pick_device
-from lpp.model.hub import revision
 from lpp.model.loading import load_model
 from lpp.scheduling.blocks import common
-from lpp.settings import cache_dir, digest
 
 _STEP_TOKENS = 2048
+_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class LlamaCpp(Peer):
-    """Continuous batching as its server does it: a slot keeps the prefix that it has in common
-    with its last prompt."""
+    """Continuous batching as its server does it. A prompt also takes the longest prefix that any
+    slot has of it, which that server would compute again."""
 
     package: ClassVar[str] = "llama_cpp"
 
     def load(self, workload: Workload) -> None:
         import llama_cpp as c
 
-        path = cache_dir() / "peers" / f"{digest(self.model, revision(self.model))}.gguf"
-        if not path.is_file():
-            with staged(path) as draft:
-                _write_gguf(self.model, draft)
+        own = "Q8_0" if self.eight_bits else _TYPES[self.model.dtype]
+        self._weights = self.setting.get("weights", own)
+        path = self.converted(
+            f"{self._weights}.gguf", partial(_write_gguf, self.model, self._weights)
+        )
         c.llama_backend_init()
         options = c.llama_model_default_params()
         options.n_gpu_layers = 999 if pick_device(self.engine.device).type == "cuda" else 0
@@ -54,19 +55,21 @@ class LlamaCpp(Peer):
         c.llama_sampler_chain_add(self._sampler, c.llama_sampler_init_dist(0))
 
     def answer(self, workload: Workload) -> list[list[int]]:
-        c, memory = self._c, self._c.llama_get_memory(self._context)
+        c = self._c
+        c.llama_memory_clear(c.llama_get_memory(self._context), False)
         texts = [list(prompt) for prompt in workload.prompts]
         waiting, running = deque(range(len(texts))), dict[int, int]()  # a slot's request
         cached: list[list[int]] = [[] for _ in range(self._slots)]
         while waiting or running:
-            self._batch.n_tokens, sampled = 0, {}
+            self._batch.n_tokens, sampled, computed = 0, {}, list(map(len, cached))
             for slot in range(self._slots):
                 if slot not in running and waiting:
                     running[slot] = waiting.popleft()
-                    del cached[slot][common(cached[slot], texts[running[slot]][:-1]) :]
-                    c.llama_memory_seq_rm(memory, slot, len(cached[slot]), -1)
+                    self._reuse(slot, texts[running[slot]][:-1], cached, computed)
                 if slot in running and self._add(slot, texts[running[slot]], cached[slot]):
                     sampled[slot] = self._batch.n_tokens - 1
+                if not any(computed):
+                    break  # the first prompt goes alone, so that the others can share its prefix
             if status := c.llama_decode(self._context, self._batch):
                 raise RuntimeError(f"llama_decode returned {status}")
             for slot, row in sampled.items():
@@ -78,6 +81,24 @@ class LlamaCpp(Peer):
                 ):
                     del running[slot]
         return [text[len(prompt) :] for text, prompt in zip(texts, workload.prompts, strict=True)]
+
+    def facts(self) -> dict[str, Any]:
+        return {"weights": self._weights, "kv": "F16"}
+
+    def _reuse(
+        self, slot: int, text: list[int], cached: list[list[int]], computed: list[int]
+    ) -> None:
+        """Leave in `slot` the longest prefix of `text` that is computed anywhere."""
+        c, memory = self._c, self._c.llama_get_memory(self._context)
+        found = [min(common(tokens, text), n) for tokens, n in zip(cached, computed, strict=True)]
+        # Between caches of their own, a copy is made only at the next step, and of everything.
+        can_copy = self.setting.get("unified_kv") or not cached[slot]
+        if can_copy and found[slot] < max(found):
+            c.llama_memory_seq_rm(memory, slot, 0, -1)
+            c.llama_memory_seq_cp(memory, found.index(max(found)), slot, -1, -1)
+            found[slot] = max(found)
+        c.llama_memory_seq_rm(memory, slot, found[slot], -1)
+        cached[slot], computed[slot] = text[: found[slot]], found[slot]
 
     def _add(self, slot: int, text: list[int], cached: list[int]) -> bool:
         """Put what the slot has yet to compute in the batch, and say whether all of it fitted."""
@@ -102,11 +123,11 @@ class LlamaCpp(Peer):
         return int(np.frombuffer(logits.contents, np.float32).argmax())
 
 
-def _write_gguf(spec: ModelSpec, path: Path) -> None:
-    """The weights alone, in their own precision. Prompts come as token ids."""
+def _write_gguf(spec: ModelSpec, weights: str, path: Path) -> None:
+    """The weights alone, as the GGML type `weights`. Prompts come as token ids."""
     import gguf
 
-    model: Any = load_model(spec, torch.device("cpu"))
+    model: Any = load_model(replace(spec, dtype="float32"), torch.device("cpu"))
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise NotImplementedError("only plain Llama models are converted for it")
@@ -126,16 +147,16 @@ def _write_gguf(spec: ModelSpec, path: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        weight = parameter.detach() if parameter.ndim > 1 else parameter.detach().float()
+        weight = parameter.detach()
         if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, not a head's two halves
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
-        kind = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[weight.dtype]
+        kind = gguf.GGMLQuantizationType[weights if weight.ndim > 1 else "F32"]
         writer.add_tensor(
             names.get_name(name, try_suffixes=(".weight", ".bias")) or name,
-            weight.contiguous().view(torch.uint8).numpy(),
-            raw_dtype=gguf.GGMLQuantizationType[kind],
+            gguf.quantize(weight.contiguous().numpy(), kind),
+            raw_dtype=kind,
         )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,11 +1,16 @@
 """What every engine is given, and the interface that it is timed through."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, ClassVar
 
+from lpp.atomic import staged
 from lpp.engine import EngineSpec, ModelSpec
+from lpp.model.hub import revision
+from lpp.settings import cache_dir, digest
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,19 @@ class Peer(ABC):
     def installed(cls) -> bool:
         return find_spec(cls.package) is not None
 
+    @property
+    def eight_bits(self) -> bool:
+        return self.model.quantization == "w8a8"
+
+    def converted(self, form: str, write: Callable[[Path], None]) -> Path:
+        """The model in the peer's own `form`, which is written once and then kept."""
+        source = ModelSpec(name=self.model.name, random_config=self.model.random_config)
+        path = cache_dir() / "peers" / f"{digest(source, revision(source))}.{form}"
+        if not path.exists():
+            with staged(path) as draft:
+                write(draft)
+        return path
+
     @abstractmethod
     def load(self, workload: Workload) -> None:
         """Everything that is not timed."""
@@ -44,4 +62,4 @@ class Peer(ABC):
 
     def facts(self) -> dict[str, Any]:
         """Whatever else its row should say about the run that has just ended."""
-        return {}
+        return {"weights": self.model.dtype, "kv": self.model.dtype}

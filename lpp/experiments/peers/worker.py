@@ -36,8 +36,7 @@ def main(task_file: Path, result_file: Path) -> None:
     if torch.cuda.is_available():
         free, total = torch.cuda.mem_get_info()
         peak = total - free  # every engine keeps what it has reserved
-    first = [response[0] for response in responses]
-    result = {"seconds": seconds, "peak_bytes": peak, "first_tokens": first, **peer.facts()}
+    result = {"seconds": seconds, "peak_bytes": peak, "responses": responses, **peer.facts()}
     result_file.write_text(json.dumps(result))
 
 

@@ -27,6 +27,19 @@ class LayerCache:
                 pool[blocks[:, 1], offsets[:, 1]] = pool[blocks[:, 0], offsets[:, 0]]
 
 
+class Linear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def product(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`residual` is added. Other kernels may overwrite it."""
+        return self.product(x) if residual is None else self.product(x).add_(residual)
+
+
 class Kernels:
     """`qkv` is always contiguous: [tokens, query heads + 2 * KV heads, head size]."""
 
@@ -37,18 +50,22 @@ class Kernels:
         """The tokens in one unit of attention work, with `group` query heads to a KV head."""
         return 1024
 
+    def activations(self, dtype: torch.dtype) -> torch.dtype:
+        """What a fused layer computes in, with weights of `dtype`."""
+        return dtype
+
     def cache(self, blocks: int, heads: int, like: Tensor) -> LayerCache:
         return LayerCache(*like.new_empty(2, blocks, BLOCK_SIZE, heads, like.shape[-1]))
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
-        layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        layer.weight = nn.Parameter(weight, requires_grad=False)
-        if bias is not None:
-            layer.bias = nn.Parameter(bias, requires_grad=False)
-        return layer
+        return Linear(weight, bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, eps)
+
+    def norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
+        """In place, of some of the heads of `qkv`."""
+        heads.copy_(F.rms_norm(heads, weight.shape, weight, eps))
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)

@@ -1,0 +1,85 @@
+"""Training `lora` against plain peft and `Trainer`: python benchmarks/lora.py [MODEL] [ROWS]
+
+Both get the same examples, adapter, loss, batch size and schedule, for one epoch, with loading
+counted. `Trainer` also gets batches of like lengths, and computes no logits that the loss does not
+read. transformers and peft then score both saved adapters in float32, on rows that neither saw.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+from lpp.data.datasets import Data, DataSpec
+from lpp.engine import Engine, ModelSpec
+from lpp.model.device import pick_device, pick_dtype
+from lpp.perception.lora import Lora
+from lpp.perception.tuning import padded
+
+
+def plain_loss(score, model, rows, labels):
+    states = model.get_decoder()(padded(rows, model.device), use_cache=False).last_hidden_state
+    return score(states[range(len(rows)), [len(row) - 1 for row in rows]], labels)
+
+
+def with_trainer(lora, queries, ours, folder, attention):
+    dtype = pick_dtype("auto", pick_device())
+    base = AutoModelForCausalLM.from_pretrained(
+        lora.engine.model.name, dtype=dtype, attn_implementation=attention
+    )
+    torch.manual_seed(0)
+    model = get_peft_model(base, LoraConfig.from_pretrained(ours, inference_mode=False))
+    score = lora.scorer(model)
+
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return plain_loss(score, model, inputs["rows"], inputs["targets"])
+
+    examples = [{"input_ids": row, "target": target} for row, target in lora.examples(queries)]
+    arguments = TrainingArguments(
+        folder, per_device_train_batch_size=lora.batch_size, num_train_epochs=lora.epochs,
+        learning_rate=lora.learning_rate, lr_scheduler_type="cosine", warmup_steps=0.03,
+        train_sampling_strategy="group_by_length", remove_unused_columns=False, report_to=[],
+        save_strategy="no", logging_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
+    )  # fmt: skip
+
+    def collate(batch):
+        return {"rows": [e["input_ids"] for e in batch], "targets": [e["target"] for e in batch]}
+
+    # lpp holds a twentieth of its rows out, so this gets as few.
+    Own(model, arguments, collate, examples[: len(examples) - len(examples) // 20]).train()
+    model.save_pretrained(folder)
+
+
+@torch.inference_mode()
+def held_out_loss(lora, queries, folder):
+    base = AutoModelForCausalLM.from_pretrained(lora.engine.model.name, dtype=torch.float32)
+    model = PeftModel.from_pretrained(base, folder)
+    score, examples = lora.scorer(model), sorted(lora.examples(queries), key=lambda e: len(e[0]))
+    batches = [zip(*examples[i : i + 8], strict=True) for i in range(0, len(examples), 8)]
+    return sum(plain_loss(score, model, *batch).item() for batch in batches) / len(batches)
+
+
+def main(scratch, name="HuggingFaceTB/SmolLM2-135M-Instruct", rows=1024):
+    data, lora = Data(DataSpec(name="alpaca_vicuna")), Lora(epochs=1)
+    lora.bind(Engine(ModelSpec(name=name)), data.limit())
+    queries, ours = data.train[: int(rows)], scratch / "lpp"
+    lora.fit(queries[:16], ours, 0, lambda _: None)  # so that neither pays for imports
+    ways = {"lpp": lambda folder: lora.fit(queries, folder, 0, lambda _: None)}
+    for kind in ("sdpa", "eager"):
+        ways[f"Trainer, {kind}"] = lambda at, kind=kind: with_trainer(lora, queries, ours, at, kind)
+    print("Way | Seconds | Held-out loss")
+    for way, train in ways.items():
+        began = time.perf_counter()
+        train(scratch / way)
+        seconds = time.perf_counter() - began
+        print(f"{way} | {seconds:.1f} | {held_out_loss(lora, data.eval[:256], scratch / way):.3f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder), *sys.argv[1:])
