@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lpp.llm import LLM, Output, SamplingParams
+    from lpp.llm import LLM, Output, SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "Output", "SamplingParams"]
+__all__ = ["LLM", "Output", "SamplingParams", "StructuredOutputsParams"]
 
 
 def __getattr__(name: str) -> Any:

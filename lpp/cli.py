@@ -22,6 +22,7 @@ _ROUTERS = (
     "lpp", "preble", "preble_length", "lmetric", "sglang", "least_outstanding", "round_robin",
 )  # fmt: skip
 _TRUST = "run code that comes with the model"
+_ADAPTER = "a peft LoRA adapter, to merge into the model"
 _REFUSED, _INTERRUPTED = 2, 130
 _STATUS = (
     "Run the same command again to go on after an interruption. Exit status: 0 done, 1 stopped by "
@@ -124,6 +125,7 @@ def _loading_options(add: Callable[..., object]) -> None:
 def _generate_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("model").add_argument
     add("--model", required=True, metavar="NAME", help="a hub id or a folder")
+    add("--adapter", metavar="DIR", help=_ADAPTER)
     _loading_options(add)
 
     add = command.add_argument_group("prompts").add_argument
@@ -140,6 +142,17 @@ def _generate_options(command: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="S", help="default: 0")
     add("--stop", action="append", metavar="TEXT", help="end an answer here; may be repeated")
     add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
+    add("-n", type=int, metavar="N", help="samples of each prompt (default: 1)")
+    add("--min-p", type=float, metavar="P", help="drop tokens below this share of the likeliest")
+    add("--min-tokens", type=int, metavar="N", help="before an answer may end")
+    add("--stop-token-ids", type=int, nargs="+", metavar="ID", help="end an answer at these")
+    add("--repetition-penalty", type=float, metavar="X", help="default: 1, which is none")
+    add("--frequency-penalty", type=float, metavar="X", help="from -2 to 2")
+    add("--presence-penalty", type=float, metavar="X", help="from -2 to 2")
+    add("--logit-bias", type=_json_object, metavar="JSON", help="such as '{\"42\": -100}'")
+    add("--json-schema", type=Path, metavar="FILE", help="that every answer must follow")
+    add("--logprobs", type=int, metavar="K", help="of each token, with its K likeliest rivals")
+    add("--prompt-logprobs", type=int, metavar="K", help="the same, for the prompt's tokens")
 
     add = command.add_argument_group("scheduling").add_argument
     add("--predictor", type=Path, metavar="DIR", help="schedule on this predictor's lengths")
@@ -152,6 +165,7 @@ def _serve_options(command: argparse.ArgumentParser) -> None:
     add("--upstream", action="append", metavar="URL", help="one of your servers; may be repeated")
 
     add = command.add_argument_group("with --model").add_argument
+    add("--adapter", metavar="DIR", help=_ADAPTER)
     _loading_options(add)
     _capacity_options(add)
     add("--trust-remote-code", action="store_true", help=_TRUST)

@@ -1,7 +1,8 @@
 """The Python API."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import count
+from dataclasses import replace
+from itertools import chain, count
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,21 +11,31 @@ from lpp.cluster.replicas import Replicas
 from lpp.cluster.router import Router
 from lpp.data.chats import as_prompt, continued, is_message, token_ids
 from lpp.data.records import Prompt, Raw
-from lpp.engine import CostModel, Engine, EngineSpec, ModelSpec, answers, encoded_request
+from lpp.engine import (
+    CostModel,
+    Engine,
+    EngineSpec,
+    ModelSpec,
+    answers,
+    encoded_request,
+    make_request,
+)
 from lpp.engine.engine import default_policy
 from lpp.engine.shared import Channel, SharedCore
 from lpp.engine.spec import BackendName
+from lpp.engine.tools import Tools
 from lpp.errors import UserError
 from lpp.gc_tuning import seldom_collected
 from lpp.model.precision import resolved
 from lpp.model.spec import DType, Quantization
 from lpp.model.tokenizer import approximate_tokens
-from lpp.outputs import Handle, Output
+from lpp.outputs import Group, Handle, Output
 from lpp.perception import load_predictor
 from lpp.perception.forecasters import forecaster_for
 from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParams
+from lpp.scheduling.sampling import StructuredOutputsParams
 
-__all__ = ["LLM", "Output", "SamplingParams"]
+__all__ = ["LLM", "Output", "SamplingParams", "StructuredOutputsParams"]
 
 
 class Item(NamedTuple):
@@ -36,6 +47,7 @@ class Item(NamedTuple):
     template_args: Mapping[str, Any] = {}
     draws: object = None  # with the seed, it fixes the random draws; the id unless given
     prepare: Callable[[Any], Prompt] = as_prompt  # what it raises is this prompt's error
+    tools: Tools | None = None  # if given, even with none offered, the answer is read as a message
 
 
 class LLM:
@@ -43,7 +55,8 @@ class LLM:
 
     Any number of threads may use it at once, and their requests are batched together.
 
-    model: a hub id or a folder.
+    model: a hub id or a folder. An adapter's folder stands for its base model with that adapter.
+    adapter: the folder of a peft LoRA adapter, which is merged into the weights.
     predictor: a folder saved by `train_predictor.py`, for the policy to schedule on.
     replicas: with more than one, each is a Ray actor with its own GPU or share of the cores.
     router: places requests on the replicas.
@@ -57,6 +70,7 @@ class LLM:
         *,
         dtype: DType = "auto",
         quantization: Quantization | None = None,
+        adapter: str | Path | None = None,
         chat_template: str | None = None,
         trust_remote_code: bool = False,
         device: str = "auto",
@@ -81,6 +95,7 @@ class LLM:
             name=str(model),
             dtype=dtype,
             quantization=quantization,
+            adapter=None if adapter is None else str(adapter),
             chat_template=chat_template,
             trust_remote_code=trust_remote_code,
         )
@@ -121,6 +136,23 @@ class LLM:
         return self._all(prompts, sampling_params, prepare, template_args, lengths)
 
     @seldom_collected()
+    def chat(
+        self,
+        messages: str | Iterable[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Sequence[dict[str, Any]] | None = None,
+        tool_choice: str | dict[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """Like `generate`, but each answer is parted into `text`, `reasoning` and `tool_calls`.
+
+        tools, tool_choice: as OpenAI's API takes them.
+        """
+        offered = Tools(tools or (), tool_choice)
+        return self._all(messages, sampling_params, as_prompt, chat_template_kwargs, None, offered)
+
+    @seldom_collected()
     def complete(
         self,
         prompts: str | Iterable[Any],
@@ -159,9 +191,10 @@ class LLM:
         length: where `replay` and `simulate` end it.
         """
         self._check_lengths(length)
-        request = self.request(Item(0, prompt, params or SamplingParams()), template_args)
-        request.streamed = True
-        return Handle(self.core, request, length)
+        group = self.group(Item(0, prompt, params or SamplingParams()), template_args)
+        for request in group.requests:
+            request.streamed = True
+        return Handle(self.core, group, length)
 
     def forecast(self, prompt: Any) -> Forecast:
         """The predictor's, with nothing generated."""
@@ -187,46 +220,63 @@ class LLM:
         self._check_lengths(lengths)
         if window is not None and window < 1:
             raise UserError(f"window must be above 0, not {window}")
-        indices: dict[int, int] = {}  # by request id, which must differ between calls too
-        unanswered: set[int] = set()
+        groups: dict[int, Group] = {}  # by request id, which must differ between calls too
+        unanswered: dict[int, int] = {}  # the samples left, by index
 
-        def request(item: Item) -> Request:
+        def requests(item: Item) -> list[Request]:
             if item.id in unanswered:
                 raise UserError(f"two prompts have the index {item.id}; each needs its own")
-            made = self.request(item, template_args)
-            indices[made.id] = item.id
-            unanswered.add(item.id)
-            return made
+            group = self.group(item, template_args)
+            groups.update((request.id, group) for request in group.requests)
+            unanswered[item.id] = len(group.requests)
+            return group.requests
 
         def length(id: int) -> int | None:
-            if lengths is not None and indices[id] not in lengths:
-                raise UserError(f"there is no length for the prompt with the index {indices[id]}")
-            return None if lengths is None else lengths[indices[id]]
+            if lengths is not None and (index := groups[id].prompt_index) not in lengths:
+                raise UserError(f"there is no length for the prompt with the index {index}")
+            return None if lengths is None else lengths[index]
 
-        def output(done: Request) -> Output:
-            unanswered.remove(index := indices.pop(done.id))
-            return Output.of(done, index)
+        def outputs(source: Iterable[Request]) -> Iterator[Output]:
+            for done in answers(Channel(self.core), source, length, window):
+                group = groups.pop(done.id)
+                unanswered[group.prompt_index] -= 1
+                if not unanswered[group.prompt_index]:
+                    del unanswered[group.prompt_index]
+                    yield group.output()
 
-        requests = list(map(request, items)) if isinstance(items, list) else map(request, items)
-        return (output(done) for done in answers(Channel(self.core), requests, length, window))
+        lazily = chain.from_iterable(map(requests, items))
+        return outputs(list(lazily) if isinstance(items, list) else lazily)
 
-    def request(self, item: Item, template_args: Mapping[str, Any] | None = None) -> Request:
-        """For `core`. If the prompt is bad, the request has an `error`."""
-        prompt, args = item.prompt, {**(template_args or {}), **item.template_args}
+    def group(self, item: Item, template_args: Mapping[str, Any] | None = None) -> Group:
+        """A request to `core` for each sample. If the item is bad, its one request has an error."""
+        prompt, params, tools = item.prompt, item.params, item.tools or Tools()
+        args = {**(template_args or {}), **item.template_args, **tools.template_args}
 
         def encode(given: Prompt) -> list[int]:
-            nonlocal prompt
-            prompt = item.prepare(given)
-            return (
-                self._tokenizer.encode(prompt, args)
-                if self._tokenizer
-                else approximate_tokens(prompt)
-            )
+            nonlocal prompt, params
+            prompt, params = item.prepare(given), tools.constrained(params)
+            if params.structured_outputs:
+                from lpp.engine.grammar import grammar_of
+
+                grammar_of(params.structured_outputs)  # here, where no step has to wait for it
+            if not self._tokenizer:
+                return approximate_tokens(prompt)
+            if tools.offered and token_ids(prompt) is not None:
+                raise UserError("tools need a chat, and this prompt is token ids")
+            return self._tokenizer.encode(prompt, args)
 
         draws = item.id if item.draws is None else item.draws
-        request = encoded_request(next(self._ids), prompt, encode, item.params, draws)
-        request.prompt = prompt
-        return request
+        requests = [first := encoded_request(next(self._ids), prompt, encode, params, draws)]
+        first.params = params
+        if params.n > 1 and not first.error:
+            rest = replace(params, prompt_logprobs=None)
+            requests += [
+                make_request(next(self._ids), first.tokens, rest, (draws, sample))
+                for sample in range(1, params.n)
+            ]
+        for request in requests:
+            request.prompt = prompt
+        return Group(item.id, requests, self._tokenizer, item.tools)
 
     def _check_lengths(self, lengths: object) -> None:
         if lengths is None and self.backend != "live":
@@ -239,6 +289,7 @@ class LLM:
         prepare: Callable[[Any], Prompt],
         template_args: Mapping[str, Any] | None,
         lengths: Sequence[int] | None,
+        tools: Tools | None = None,
     ) -> list[Output]:
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if prompts and (isinstance(prompts[0], Integral) or is_message(prompts[0])):
@@ -248,7 +299,9 @@ class LLM:
         for name, values in (("sampling params", each), ("lengths", lengths)):
             if values is not None and len(values) != len(prompts):
                 raise UserError(f"{len(values)} {name} were given for {len(prompts)} prompts")
-        items = [Item(i, prompts[i], own, prepare=prepare) for i, own in enumerate(each)]
+        items = [
+            Item(i, prompts[i], own, prepare=prepare, tools=tools) for i, own in enumerate(each)
+        ]
         by_index = None if lengths is None else dict(enumerate(lengths))
         outputs = self._answers(items, None, template_args, by_index)
         return sorted(outputs, key=lambda output: output.index)

@@ -29,6 +29,9 @@ def plain(value: Any) -> Any:
     """`value` as JSON data; settings objects are named by their class."""
     if dataclasses.is_dataclass(value):
         fields = {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        for name in getattr(value, "unnamed_if_none", ()):
+            if fields[name] is None:
+                del fields[name]
         return {"type": type(value).__name__, **fields}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}

@@ -108,7 +108,7 @@ def test_openai_batch_requests_have_their_own_settings(run, truth):
         {"max_tokens": 3, "n": 1, "stop": None},
         {"max_completion_tokens": 5, "chat_template_kwargs": {"thinking": False}},
         {"temperature": 2},
-        {"n": 2},
+        {"best_of": 2},
         {"top_p": 7},
         {"chat_template_kwargs": {"chat_template": "x"}},
     ]

@@ -26,7 +26,15 @@ log = logging.getLogger(__name__)
 # replica takes fewer.
 _BATCHES_AHEAD = 4
 _FREE_POLLS = 80
-_OUTCOME = ("finish_reason", "length", "error", "short_of_memory", "recomputed", "cached")
+_OUTCOME = (
+    "finish_reason",
+    "length",
+    "error",
+    "short_of_memory",
+    "recomputed",
+    "cached",
+    "prompt_logprobs",
+)
 
 
 class Replicas:
@@ -222,6 +230,7 @@ class ReplicasCore:
         request = self._requests[delta.id][0]
         request.tokens += delta.token_ids
         request.text += delta.text
+        request.logprobs += delta.logprobs
         if request.first_token_time is None and (not finished or finished.length):
             request.first_token_time = self.now()
         if finished:

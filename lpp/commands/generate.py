@@ -3,34 +3,39 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extended
 from lpp.commands.output import begun_with, job_files
 from lpp.data.chats import as_chat, with_system
 from lpp.data.files import InputRow
+from lpp.data.json_text import dumps
 from lpp.engine import Engine, ModelSpec
-from lpp.errors import UserError, describe
-from lpp.llm import LLM, Item, Output, SamplingParams
+from lpp.errors import UserError
+from lpp.llm import LLM, Item, Output, SamplingParams, StructuredOutputsParams
 from lpp.model.chat_template import check_template_args, unchanged
-from lpp.model.hub import revision
+from lpp.model.hub import revision, with_base
 from lpp.model.precision import resolved
 from lpp.model.spec import Quantization
 from lpp.model.tokenizer import Tokenizer
+from lpp.outputs import Sample
 from lpp.perception.saved import read_manifest
-from lpp.serving.protocol import batch_result
+from lpp.serving.replies import batch_result, token_logprobs
 from lpp.serving.request_settings import own_settings
+from lpp.settings import digest
 
 WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
 
-# Answers depend on these options, so a job resumes only with the same ones.
-_ANSWER_OPTIONS = (
-    "dtype", "max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop",
-    "ignore_eos", "system", "template_args",
+_SAMPLING = (
+    "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "n", "min_p", "min_tokens",
+    "stop_token_ids", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias",
+    "logprobs", "prompt_logprobs",
 )  # fmt: skip
+# Answers depend on these options, so a job resumes only with the same ones.
+_ANSWER_OPTIONS = ("dtype", "max_new_tokens", *_SAMPLING, "system", "template_args")
 
 
 def run(args: Namespace) -> int:
@@ -43,14 +48,19 @@ def run(args: Namespace) -> int:
         read_manifest(args.predictor)
         counted["unusable"] = "answered with no usable prediction"
     job, scheme = FileJob(args, args.raw), _scheme(args)
+    model = with_base(
+        ModelSpec(name=args.model, adapter=args.adapter, trust_remote_code=args.trust_remote_code)
+    )
+    form = params.structured_outputs
     settings = {
         "command": "generate",
-        "model": revision(ModelSpec(name=args.model), ignored=job_files(args.output)),
-        **{f"--{name.replace('_', '-')}": getattr(args, name) for name in _ANSWER_OPTIONS},
+        "model": revision(model, ignored=job_files(args.output)),
+        **{_option(name): getattr(args, name) for name in _ANSWER_OPTIONS},
         "--quantization": scheme,
+        "JSON schema": form and digest(dumps(form.json)),
         "--raw": args.raw or None,
     }
-    engine = Engine(ModelSpec(name=args.model, trust_remote_code=args.trust_remote_code))
+    engine = Engine(model)
     return job.run(
         settings,
         partial(_answer, args, params, scheme),
@@ -63,25 +73,44 @@ def _scheme(args: Namespace) -> Quantization | None:
     """The quantization under its stored name. A job goes on in the 8 bits that it began in."""
     if args.quantization == "8bit" and begun_with(args.output).get("--quantization") == "8bit":
         return "8bit"
-    options = {name: getattr(args, name) for name in ("dtype", "quantization", "trust_remote_code")}
+    options = {
+        name: getattr(args, name)
+        for name in ("dtype", "quantization", "trust_remote_code", "adapter")
+    }
     return resolved(ModelSpec(name=args.model, **options), args.device).quantization
 
 
 def _sampling_params(args: Namespace) -> SamplingParams:
+    given = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
     try:
         return SamplingParams(
-            max_tokens=args.max_new_tokens,
-            temperature=args.temperature,
-            top_p=args.top_p,
-            top_k=args.top_k,
-            seed=args.seed,
-            stop=args.stop,
-            ignore_eos=args.ignore_eos,
+            max_tokens=args.max_new_tokens, structured_outputs=_schema(args.json_schema), **given
         )
-    except ValidationError as error:
-        key, cause = describe(error).split(":", 1)
-        option = key.partition(".")[0].replace("max_tokens", "max_new_tokens").replace("_", "-")
-        raise UserError(f"--{option}:{cause}") from None
+    except UserError as error:
+        key, cause = str(error).split(":", 1)
+        name = key.partition(".")[0].replace("max_tokens", "max_new_tokens")
+        raise UserError(f"{_option(name)}:{cause}") from None
+
+
+def _option(name: str) -> str:
+    return "-n" if name == "n" else f"--{name.replace('_', '-')}"
+
+
+def _schema(path: Path | None) -> StructuredOutputsParams | None:
+    if not path:
+        return None
+    from lpp.engine.grammar import MAX_CHARACTERS, grammar_of
+
+    try:
+        with path.open("rb") as file:
+            if len(data := file.read(16 * MAX_CHARACTERS)) == 16 * MAX_CHARACTERS:
+                raise UserError(f"a schema may have at most {MAX_CHARACTERS:,} characters")
+        if not isinstance(schema := json.loads(data), dict):
+            raise UserError("a schema is a JSON object")
+        grammar_of(form := StructuredOutputsParams(json=schema))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"json_schema: {path}: {error}") from None
+    return form
 
 
 def _answer(
@@ -90,6 +119,7 @@ def _answer(
     llm = LLM(
         args.model,
         dtype=args.dtype,
+        adapter=args.adapter,
         quantization="llm_int8" if scheme == "8bit" else scheme,
         trust_remote_code=args.trust_remote_code,
         device=args.device,
@@ -98,7 +128,7 @@ def _answer(
         predictor=args.predictor,
         replicas=args.replicas,
     )
-    pending: dict[int, tuple[InputRow, str | None]] = {}
+    pending: dict[int, tuple[InputRow, str | None, SamplingParams]] = {}
 
     def items() -> Iterator[Item]:
         for index, row in rows:
@@ -107,7 +137,7 @@ def _answer(
             except UserError as fault:
                 # An empty prompt comes straight back, so a run of bad rows does not pile up here.
                 item, error = Item(index, "", params), str(fault)
-            pending[index] = row, error
+            pending[index] = row, error, item.params
             yield item
 
     outputs = llm.stream(items(), window=WINDOW)
@@ -124,7 +154,8 @@ def _item(
         if isinstance(prompt, str):
             tokenizer.refuse_templated(prompt)
         prompt = with_system(prompt, args.system)
-    return Item(index, prompt, own.params, args.template_args | own.template_args, own.draws)
+    template_args = args.template_args | own.template_args
+    return Item(index, prompt, own.params, template_args, own.draws, tools=own.tools)
 
 
 def _stands(
@@ -151,22 +182,37 @@ def _stands(
     )
 
 
-def _result(output: Output, row: InputRow, error: str | None, model: str) -> Result:
-    if error:
-        output = Output(output.index, "", [], "error", 0, error)
-    tokens = len(output.token_ids)
+def _result(
+    output: Output, row: InputRow, error: str | None, params: SamplingParams, model: str
+) -> Result:
+    output = replace(output, error=error) if error else output
     if row.is_request:
-        record = batch_result(row.fields["custom_id"], model, output)
+        record = batch_result(row.fields["custom_id"], model, output, params.logprobs)
     else:
-        added: dict[str, Any] = {
-            "response": output.text,
-            "num_tokens": tokens,
-            "finish_reason": output.finish_reason,
-        }
+        samples = [_columns(sample, params) for sample in output.outputs]
+        added = samples[0] | ({"samples": samples} if params.n > 1 else {})
+        if (count := params.prompt_logprobs) is not None:
+            scored: Any = (output.prompt_logprobs or [])[1:]
+            tokens = output.prompt_token_ids[1 : 1 + len(scored)]
+            added["prompt_logprobs"] = token_logprobs(tokens, scored, count)
         record = extended(row, added, output.error)
-    tags = ["length"] if output.finish_reason == "length" else []
+    tags = ["length"] * any(sample.finish_reason == "length" for sample in output.outputs)
     if output.short_of_memory:
         tags.append(SHORT_OF_MEMORY)
     if output.forecast and not output.forecast.usable:
         tags.append("unusable")
-    return Result(output.index, row, record, output.error, tags, tokens)
+    written = sum(len(sample.token_ids) for sample in output.outputs)
+    return Result(output.index, row, record, output.error, tags, written)
+
+
+def _columns(sample: Sample, params: SamplingParams) -> dict[str, Any]:
+    columns = {
+        "response": sample.text,
+        "num_tokens": len(sample.token_ids),
+        "finish_reason": sample.finish_reason,
+    }
+    if sample.logprobs is not None:
+        columns["logprobs"] = token_logprobs(
+            sample.token_ids, sample.logprobs, params.logprobs or 0
+        )
+    return columns

@@ -204,7 +204,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:
     """The first difference, in words. Options are shown; the rest are only checksums."""
     for key, value in new.items():
         if old.get(key) != value:
-            if key.startswith("--"):
+            if key.startswith("-"):
                 return f"{key} {old.get(key)!r:.60}, not {value!r:.60}"
             return f"another {key}"
     return ""

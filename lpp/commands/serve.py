@@ -24,7 +24,7 @@ from lpp.serving.upstream import Upstream, address
 # Each mode's own options, with the values that they have when they are not given.
 _FOR_MODEL = {
     "dtype": "auto", "quantization": None, "device": "auto", "trust_remote_code": False,
-    "kv_tokens": None, "max_rows": None, "replicas": 1,
+    "kv_tokens": None, "max_rows": None, "replicas": 1, "adapter": None,
 }  # fmt: skip
 _FOR_UPSTREAMS = {"slots": None, "upstream_key": None, "stall": None}
 _STALL_S = 120.0

@@ -21,7 +21,10 @@ CONTEXT = ("input", "context")
 # A row's own sampling settings, and what it gives its chat template.
 _TEMPLATE_ARGS = "chat_template_kwargs"
 LIMITS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
-SETTINGS = (*LIMITS, "temperature", "top_p", "top_k", "seed", "stop", _TEMPLATE_ARGS)
+SETTINGS = (
+    *LIMITS, "temperature", "top_p", "top_k", "seed", "stop", _TEMPLATE_ARGS, "min_p", "min_tokens",
+    "repetition_penalty", "frequency_penalty", "presence_penalty",
+)  # fmt: skip
 _LISTS = ("tools", "documents")
 _CONTINUE = "continue_final_message"
 _BESIDE = {*CHATS, *SYSTEM, *CONTEXT, *SETTINGS, *_LISTS, _CONTINUE, "history", "question"}

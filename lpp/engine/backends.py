@@ -66,7 +66,8 @@ class Live(Replay):
         return self.is_end(request, request.tokens[-1])
 
     def is_end(self, request: Request, token: int) -> bool:
-        return token in self._eos and not request.params.ignore_eos
+        params = request.params
+        return (token in self._eos and not params.ignore_eos) or token in params.stop_token_ids
 
 
 class Simulate(Backend):

@@ -16,6 +16,7 @@ class Capacity:
     context: int | None = None
     vocab_size: int | None = None
     shared_context: int | None = None  # a request that may grow past this must run alone
+    scores_prompts: bool = True  # only the paged paths give `prompt_logprobs`
 
     @property
     def longest(self) -> int:
@@ -34,6 +35,13 @@ class Capacity:
             return "the prompt is empty"
         if vocab and not 0 <= min(request.tokens) <= max(request.tokens) < vocab:
             return f"the prompt has a token id outside the model's 0 to {vocab - 1}"
+        params = request.params
+        for name, ids in (
+            ("stop_token_ids", params.stop_token_ids),
+            ("logit_bias", params.logit_bias),
+        ):
+            if vocab and ids and max(ids) >= vocab:
+                return f"{name} has a token id outside the model's 0 to {vocab - 1}"
         budget = self.kv_tokens // self.block_size * self.block_size
         for name, room in (("the model's context", self.context), ("the KV budget", budget)):
             if room is not None and size + request.limit > room:
@@ -42,4 +50,6 @@ class Capacity:
                     return f"the prompt has {size} tokens, and {name} holds {room} with the answer"
                 request.limit = room - size
         request.alone = size + request.limit > (self.shared_context or inf)
+        if request.scoring and (request.alone or not self.scores_prompts):
+            return "prompt_logprobs is not supported on the path that this model takes"
         return None

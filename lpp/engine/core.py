@@ -14,6 +14,7 @@ from lpp.engine.forecaster import Forecaster
 from lpp.model.tokenizer import Tokenizer
 from lpp.scheduling import Limits, Policy, Request, Step
 from lpp.scheduling.request import FinishReason
+from lpp.scheduling.sampling import Logprobs
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ class Delta:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)  # of the new tokens, if asked for
+    sample: int = 0  # which of a prompt's `n` it belongs to; a `Handle` sets it
 
 
 class Steppable(Protocol):
@@ -99,7 +102,7 @@ class Core:
             if self._arrived:
                 self._enqueue()
             if not self._unreported and self._requests:  # a refusal or an abort is reported at once
-                self._run(self.policy.schedule(self._limits), until, deltas)
+                self._run(self.policy.schedule(self._step_limits()), until, deltas)
             if self._unreported:
                 self._report(deltas)
         except BaseException:
@@ -117,10 +120,18 @@ class Core:
         self._arrived: dict[Request, None] = {}  # the policy has yet to get them
         self._unreported: dict[Request, None] = {}  # their last deltas have yet to go out
         self._texts: dict[Request, Detokenizer] = {}
+        self._scoring: list[Request] = []
+
+    def _step_limits(self) -> Limits:
+        """While prompts are scored, every token has logits, and there is room for so many rows'."""
+        limits = self._limits
+        self._scoring = [r for r in self._scoring if r.scoring and not r.finish_reason]
+        return Limits(limits.rows, min(limits.rows, limits.tokens)) if self._scoring else limits
 
     def _enqueue(self) -> None:
         arrived, self._arrived = list(self._arrived), {}
         self.forecaster.annotate(arrived)
+        self._scoring += [request for request in arrived if request.scoring]
         for request in arrived:
             self.policy.add(request)
 
@@ -171,7 +182,9 @@ class Core:
         text = ""
         if self._tokenizer:
             if request not in self._texts or request.generated == 1:  # it may have started again
-                reader = self._texts[request] = Detokenizer(self._tokenizer, request.params.stop)
+                reader = self._texts[request] = Detokenizer(
+                    self._tokenizer, request.params.stop, request.params.min_tokens
+                )
                 for token in request.tokens[request.prompt_len : -1]:  # from another replica
                     reader.add(token)
             reader = self._texts[request]
@@ -182,7 +195,9 @@ class Core:
             stopped = stopped or reader.stopped
         if request.streamed:
             request.text += text
-            deltas[request] = Delta(request.id, request.tokens[-count:], text)
+            deltas[request] = Delta(
+                request.id, request.tokens[-count:], text, None, request.logprobs[-1:]
+            )
         return stopped
 
     def _report(self, deltas: dict[Request, Delta]) -> None:
@@ -196,7 +211,10 @@ class Core:
                 request.text += (held := reader.finish())  # an abort finds some still held back
                 delta.text += held
             if not request.streamed:
-                delta.token_ids = request.response
+                delta.token_ids, delta.logprobs = (
+                    request.response,
+                    request.logprobs[: request.length],
+                )
                 delta.text = request.text = self._text(request, delta.token_ids)
             self.backend.remove(request)
 
@@ -204,7 +222,8 @@ class Core:
         if not (self._tokenizer and tokens):
             return ""
         ended = self.backend.is_end(request, tokens[-1])
-        return detokenized(self._tokenizer, tokens[:-1] if ended else tokens, request.params.stop)
+        params, kept = request.params, tokens[:-1] if ended else tokens
+        return detokenized(self._tokenizer, kept, params.stop, params.min_tokens)
 
     def _shrink(self, step: Step) -> None:
         """After running out of memory. Requests that were decoding keep their tokens and KV."""

@@ -14,7 +14,9 @@ class Detokenizer:
     Control tokens are left out of the text, but a stop string that has one in it still finds them.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+        """A stop string counts only if it ends after the first `min_tokens` tokens."""
+        self._immune = min_tokens
         self._tokenizer, self._stops = tokenizer, stop
         self._control_stops = [text for text in stop if tokenizer.has_control(text)]
         self._held = max(map(len, stop), default=1) - 1  # characters that may begin a stop string
@@ -30,6 +32,7 @@ class Detokenizer:
         """The text that is now certain. With `finish`, these pieces make up the whole."""
         if self.stopped:
             return ""
+        self._immune -= 1
         if control := self._tokenizer.control_text(token):
             self._find_controls([(char, len(self.text)) for char in control])
         else:
@@ -51,7 +54,7 @@ class Detokenizer:
             self._window, self._taken, self._started = [], 0, True
         before = len(self.text)
         self.text += new
-        found = (self.text.find(stop, max(0, before - self._held)) for stop in self._stops)
+        found = (self.text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops)
         self._stop_at([at for at in found if at >= 0])
         if self._control_stops:
             self._find_controls([(char, before + i) for i, char in enumerate(new)])
@@ -62,7 +65,7 @@ class Detokenizer:
         self._stop_at([recent[shown.index(s)][1] for s in self._control_stops if s in shown])
 
     def _stop_at(self, places: list[int]) -> None:
-        if places:
+        if places and self._immune < 0:
             self.text, self.stopped = self.text[: min(places)], True
 
     def _give(self, end: int) -> str:
@@ -70,9 +73,11 @@ class Detokenizer:
         return self.text[start : self._given]
 
 
-def detokenized(tokenizer: Tokenizer, tokens: list[int], stop: Sequence[str] = ()) -> str:
+def detokenized(
+    tokenizer: Tokenizer, tokens: list[int], stop: Sequence[str] = (), min_tokens: int = 0
+) -> str:
     """A finished response's text."""
     if not stop and _UNFINISHED not in (text := tokenizer.decode(tokens)):
         return text  # the same, in one call
-    stream = Detokenizer(tokenizer, stop)
+    stream = Detokenizer(tokenizer, stop, min_tokens)
     return "".join([*map(stream.add, tokens), stream.finish()])

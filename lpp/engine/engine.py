@@ -82,7 +82,10 @@ class Engine:
         if backend == "simulate":
             assert self.spec.cost
             return Core(policy, watch(Simulate(self.spec.cost)), capacity, None, forecaster)
-        forward = self.runner.executor().forward
+        from lpp.engine.full_sampler import FullSampler
+
+        sampler = FullSampler(lambda: self.tokenizer, lambda: self._eos, self.runner.vocab_size)
+        forward = self.runner.executor(sampler).forward
         real = Live(forward, self._eos) if backend == "live" else Replay(forward)
         tokenizer = self.tokenizer if text or backend == "live" else None
         return Core(policy, watch(real), capacity, tokenizer, forecaster)

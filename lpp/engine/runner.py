@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 
 from lpp.engine.capacity import Capacity
-from lpp.engine.executor import Executor
+from lpp.engine.executor import Executor, Sampler, plainly
 from lpp.engine.spec import HELPER_KV_TOKENS, EngineSpec
 from lpp.engine.states import decoder_layers
 from lpp.model.budget import UNPAGED, plan
@@ -32,6 +32,7 @@ class Runner:
         eos = self.model.generation_config.eos_token_id
         self.eos: set[int] = set(eos if isinstance(eos, list) else [eos]) - {None}
 
+        self.vocab_size: int = self.model.get_input_embeddings().num_embeddings
         config, path = self.model.config.get_text_config(), self.path
         budget = (
             plan(self.model, path.cache.token_bytes) if isinstance(path, PagedModel) else UNPAGED
@@ -42,8 +43,9 @@ class Runner:
                 budget.limits,
                 budget.idle_tokens,
                 context=context(config),
-                vocab_size=self.model.get_input_embeddings().num_embeddings,
+                vocab_size=self.vocab_size,
                 shared_context=shared_context(config),
+                scores_prompts=isinstance(path, PagedModel),
             )
         )
         self._side_tokens = min(budget.side_tokens, max(HELPER_KV_TOKENS, self.capacity.kv_tokens))
@@ -71,10 +73,10 @@ class Runner:
     def dtype_name(self) -> str:
         return "w8a8" if self._w8a8 else dtype_name(self.model.dtype)
 
-    def executor(self) -> Executor:
+    def executor(self, sampler: Sampler = plainly) -> Executor:
         """On the main KV cache, which has room for one core's blocks. The earlier one is closed."""
         self._executor.close()
-        self._executor = Executor(self.path, self._attention, self.capacity)
+        self._executor = Executor(self.path, self._attention, self.capacity, sampler)
         return self._executor
 
     def side_executor(self) -> Executor:

@@ -20,38 +20,44 @@ _SHORTLIST = 512  # top-p looks at this many tokens before it sorts them all
 
 
 def sample(logits: Tensor, requests: list[Request]) -> list[int]:
-    if not requests:
-        return []
-    if (
-        logits.is_cpu
-        and logits.dtype == torch.float32
-        and not any(r.params.temperature for r in requests)
-    ):
-        return logits.numpy().argmax(1).tolist()
-    if spare := -logits.shape[1] % GROUP:
-        logits = F.pad(logits, (0, spare), value=-torch.inf)
-    groups = logits.view(len(logits), -1, GROUP)
     # Below this a temperature is greedy in all but overflow.
     drawn = [row for row, request in enumerate(requests) if request.params.temperature > 1e-5]
     if len(drawn) == len(requests):
-        return _in_slices(groups, requests).tolist()
-    best = groups.amax(2).argmax(1)
-    tokens = best * GROUP + groups[torch.arange(len(groups)), best].argmax(1)
+        return _drawn(logits, requests)
+    on_host = logits.is_cpu and logits.dtype == torch.float32  # where NumPy's is much the faster
+    tokens = (logits.numpy() if on_host else logits).argmax(1).tolist()
     if drawn:
-        tokens[drawn] = _in_slices(groups[drawn], [requests[row] for row in drawn])
-    return tokens.tolist()
+        for row, token in zip(
+            drawn, _drawn(logits[drawn], [requests[i] for i in drawn]), strict=True
+        ):
+            tokens[row] = token
+    return tokens
 
 
-def _in_slices(groups: Tensor, requests: list[Request]) -> Tensor:
-    # A slice's several passes stay in a CPU's cache.
-    size = 32 if groups.is_cpu else len(groups)
-    starts = range(0, len(groups), size)
-    return torch.cat([_draw(groups[i : i + size], requests[i : i + size]) for i in starts])
+def grouped(logits: Tensor) -> Tensor:
+    """[rows, groups, GROUP]"""
+    if spare := -logits.shape[1] % GROUP:
+        logits = F.pad(logits, (0, spare), value=-torch.inf)
+    return logits.unflatten(1, (-1, GROUP))
+
+
+def slices(logits: Tensor) -> list[slice]:
+    """Of so few rows that several passes over them stay in a CPU's cache."""
+    size = 32 if logits.is_cpu else max(1, len(logits))
+    return [slice(i, i + size) for i in range(0, len(logits), size)]
+
+
+def _drawn(logits: Tensor, requests: list[Request]) -> list[int]:
+    parts = (_draw(grouped(logits[part]), requests[part]) for part in slices(logits))
+    return [token for part in parts for token in part.tolist()]
 
 
 def _draw(groups: Tensor, requests: list[Request]) -> Tensor:
     temperatures = torch.tensor([r.params.temperature for r in requests], device=groups.device)
     scaled = groups.flatten(1).to(torch.float32, copy=True).div_(temperatures[:, None])
+    if any(r.params.min_p for r in requests):
+        shares = torch.tensor([r.params.min_p for r in requests], device=groups.device)
+        scaled.masked_fill_(scaled < (scaled.amax(1) + shares.log())[:, None], -torch.inf)
     probs = scaled.softmax(1)
     _truncate(probs, requests)
     probs = probs.view(groups.shape)

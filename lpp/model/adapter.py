@@ -11,14 +11,29 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from lpp.errors import UserError
 from lpp.model.fused import FusedLayer
+
+_REFUSED = (
+    "use_dora",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+    "alora_invocation_tokens",
+)
 
 
 class Adapter:
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "adapter_config.json").read_text())
         weights = load_file(folder / "adapter_model.safetensors")
-        scale = config["lora_alpha"] / config["r"]
+        unknown = [name for name in _REFUSED if config.get(name)]
+        unknown += [
+            key for key in weights if not key.endswith((".lora_A.weight", ".lora_B.weight"))
+        ]
+        if unknown:
+            raise UserError(f"the adapter in {folder} has {unknown[0]}, which a predictor's cannot")
+        scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
         self._factors = {
             key.removeprefix("base_model.model.").removesuffix(".lora_A.weight"): (
                 down.T,

@@ -37,7 +37,7 @@ class Batch:
     # Attention's units of work: first token, tokens (of one request), start in `tables`.
     tiles = _field(TILES, 3)
     copies = _field(COPIES, 2)  # source slot, target slot
-    last = _field(LAST)  # the tokens whose logits are needed
+    last = _field(LAST)  # the tokens whose logits are needed: the sampled, and then the scored
     tables = _field(TABLES)  # every block table, end to end
 
     @classmethod
@@ -59,6 +59,7 @@ def index_lists(step: Step, tile: int) -> list[list[int]]:
     """The fields of `Batch`, each of them flat."""
     fields: list[list[int]] = [[] for _ in range(FIELDS)]
     tokens, positions, slots, tiles, copies, last, tables = fields
+    origins = {}  # where each request's position 0 would be
     for request, count in zip(step.requests, step.counts, strict=True):
         blocks, own = request.blocks, range(request.computed, request.computed + count)
         for i in range(0, count, tile):
@@ -69,12 +70,14 @@ def index_lists(step: Step, tile: int) -> list[list[int]]:
         tables += blocks
         if own.stop == len(request.tokens):
             last.append(len(tokens) - 1)
+        origins[request] = len(tokens) - own.stop
+    last += (origins[request] + at for request, places in step.scored() for at in places)
 
     # A copy of a copy reads the original, so that all can be made at once.
-    origins: dict[int, int] = {}
+    sources: dict[int, int] = {}
     for source, target, count in step.copies:
         for i in range(count):
             slot = source * BLOCK_SIZE + i
-            origins[target * BLOCK_SIZE + i] = origins.get(slot, slot)
-    copies += (slot for target, source in origins.items() for slot in (source, target))
+            sources[target * BLOCK_SIZE + i] = sources.get(slot, slot)
+    copies += (slot for target, source in sources.items() for slot in (source, target))
     return fields

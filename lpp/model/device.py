@@ -28,6 +28,8 @@ _FOR_OLDER = (
     "--index-url https://download.pytorch.org/whl/cu126"
 )
 _CUDA_13_DRIVER = 580
+# Relative error of the logits. Half precision differs this much between two right answers.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
 class Gpu(NamedTuple):

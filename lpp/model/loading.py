@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar, get_verbosity, set_
 from lpp.errors import UserError
 from lpp.model.device import pick_dtype
 from lpp.model.hub import fetching, refuse_damaged
+from lpp.model.merging import with_adapter
 from lpp.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,9 @@ def load_model(spec: ModelSpec, device: torch.device) -> Any:
         # Moved one by one, each weight has GPU memory of its own, which fusing can give back.
         # A device map would put them all in one allocation, and strand gigabytes in its holes.
         model.to(device)
+    if spec.adapter:
+        import_bitsandbytes()  # as peft would
+        model = with_adapter(model, Path(spec.adapter))
     for layer in repacking_layers(model):
         if layer.in_features % 64 or layer.out_features % 32:  # the repacking would fail
             layer.support_avx512bf16_for_cpu = False

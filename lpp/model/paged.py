@@ -89,7 +89,7 @@ class PagedModel:
         """Do now what would otherwise stall the first steps of up to `rows` rows."""
 
     def __call__(self, step: Step) -> Tensor:
-        """Logits for the step's sampled requests."""
+        """Logits for the step's sampled requests, and then for its scored positions."""
         self.cache.kernels.before_step()
         fields = index_lists(step, self._tile)
         if fields[LAST]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lpp.errors import UserError
-from lpp.model.device import triton_fault
+from lpp.model.device import TOLERANCE, triton_fault
 from lpp.model.fused import can_fuse, fuse
 from lpp.model.graphs import GraphedModel
 from lpp.model.kernels import fast_kernels
@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 # Two prompts that share one block and part of the next, and then decode.
 _PROMPTS, _SHARED, _DECODES, _KV_TOKENS = (37, 23), 19, 2, 256
-# Relative error of the logits. Half precision differs this much between two right answers.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 _W8A8_TOLERANCE = 0.25
 
 
@@ -67,7 +65,7 @@ class Reference:
         if any(logits.isnan().any() for logits in self._logits):
             raise UserError(f"the model's logits are not numbers in {model.dtype}; try float32")
         quantized = getattr(model, "is_quantized", False)
-        own = _TOLERANCE[torch.bfloat16 if quantized else model.dtype]
+        own = TOLERANCE[torch.bfloat16 if quantized else model.dtype]
         self._tolerance = _W8A8_TOLERANCE if w8a8 else own
 
     def check(self, path: ModelPath) -> float:

@@ -3,13 +3,19 @@
 from dataclasses import replace
 
 from lpp.errors import UserError
+from lpp.model.hub import with_base
 from lpp.model.spec import ModelSpec
 
 
 def resolved(spec: ModelSpec, device: str) -> ModelSpec:
     """A user's spec, with its quantization under the name that is stored. Apply it only once."""
+    spec = with_base(spec)
     if spec.quantization == "8bit" and has_own_products(spec, device):
         return replace(spec, quantization="w8a8")
+    if spec.adapter and spec.uses_bitsandbytes:
+        raise UserError(
+            "an adapter is merged into the weights, which bitsandbytes would round away"
+        )
     return replace(spec, quantization="8bit") if spec.quantization == "llm_int8" else spec
 
 

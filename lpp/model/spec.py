@@ -1,7 +1,7 @@
 """Which model to load, and in which types."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from lpp.settings import settings
 
@@ -20,6 +20,9 @@ class ModelSpec:
     chat_template: str | None = None  # when the tokenizer has none, or the wrong one
     random_config: dict[str, Any] | None = None  # a transformers config to fill with random weights
     trust_remote_code: bool = False
+    adapter: str | None = None  # the folder of a peft LoRA adapter, to merge into the weights
+
+    unnamed_if_none: ClassVar[tuple[str, ...]] = ("adapter",)  # so that stored digests still match
 
     def __post_init__(self) -> None:
         if self.random_config and self.uses_bitsandbytes:

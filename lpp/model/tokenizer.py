@@ -84,6 +84,9 @@ class Tokenizer:
             return self.decode([anchor, *tokens])[size:]
         return self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def token_text(self, token: int) -> str:
+        return self.control_text(token) or self.decode([token], midway=True)
+
     def has_control(self, text: str) -> bool:
         return bool(self._control.search(text))
 

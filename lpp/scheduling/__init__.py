@@ -13,7 +13,8 @@ from lpp.scheduling.orders import (
     ShortestPrompt,
 )
 from lpp.scheduling.policy import Limits, Policy, Step
-from lpp.scheduling.request import Request, SamplingParams
+from lpp.scheduling.request import Request
+from lpp.scheduling.sampling import SamplingParams
 from lpp.scheduling.sequence import SequenceScheduling
 from lpp.scheduling.static import Vanilla
 

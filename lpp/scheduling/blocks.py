@@ -146,7 +146,7 @@ class BlockPool:
     def _match(self, request: Request) -> tuple[list[int], int, int]:
         """The whole blocks that match, then a block that matches in part and by how much."""
         reusable = len(request.tokens) - (1 if request.generated else request.observed)
-        reusable = 0 if request.alone else reusable
+        reusable = 0 if request.alone or request.scoring else reusable
         shared: list[int] = []
         branch, size, tokens = (
             self._root,

@@ -37,6 +37,14 @@ class Step:
         """The requests that get a new token; the others are in the middle of a prefill."""
         return [r for r, n in zip(self.requests, self.counts, strict=True) if n == r.pending]
 
+    def scored(self) -> list[tuple[Request, range]]:
+        """The positions whose logits give `prompt_logprobs`, each for the token after it."""
+        return [
+            (r, range(r.computed, min(r.computed + n, r.prompt_len - 1)))
+            for r, n in zip(self.requests, self.counts, strict=True)
+            if r.scoring
+        ]
+
 
 class Policy(ABC):
     """A subclass's fields are its settings. The core takes a copy, and `start`s that."""

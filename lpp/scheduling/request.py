@@ -1,41 +1,18 @@
-"""A request, and how its response is to be sampled."""
+"""One prompt, or one of its samples, on its way through the core."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
-
-from pydantic import BeforeValidator, Field
+from typing import Any, Literal
 
 from lpp.data.records import Prompt
 from lpp.scheduling.forecast import Forecast
-from lpp.settings import Count, NonNegative, settings
+from lpp.scheduling.sampling import Logprobs, SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
-StopStrings = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...],
-    BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop or ()),
-]
 
 
-@settings
-class SamplingParams:
-    """How to generate. Only these apply: a checkpoint's own generation settings never do.
-
-    Temperature 0 is greedy. `top_k` of 0 or -1 keeps every token. With no `seed`, each call draws
-    a new one.
-    """
-
-    max_tokens: Count = 512
-    temperature: NonNegative = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
-    seed: int | None = None
-    stop: StopStrings = ()
-    ignore_eos: bool = False
-
-
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Request:
-    """One prompt on its way through the core. It never holds a recorded length."""
+    """It never holds a recorded length."""
 
     id: int
     tokens: list[int]  # the prompt, then whatever has been generated
@@ -61,6 +38,8 @@ class Request:
     short_of_memory: bool = False  # its limit or its error would be another with more
     error: str | None = None
     text: str = ""
+    logprobs: list[Logprobs] = field(default_factory=list)  # for each generated token, if asked
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from its second token on
     arrival_time: float | None = None  # these three are on the core's clock
     first_token_time: float | None = None
     finish_time: float | None = None
@@ -76,6 +55,11 @@ class Request:
     def pending(self) -> int:
         """Tokens to compute before the next one can be sampled: 1 while decoding."""
         return len(self.tokens) - self.computed
+
+    @property
+    def scoring(self) -> bool:
+        """Whether the logits of all its prompt's tokens are still wanted."""
+        return self.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
 
     @property
     def response(self) -> list[int]:

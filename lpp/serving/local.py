@@ -5,27 +5,30 @@ import logging
 import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from aiohttp import web
 
+from lpp.data.chats import as_prompt
 from lpp.data.records import text_of
 from lpp.data.shapes import chat_request
 from lpp.engine import Delta
 from lpp.errors import UserError
 from lpp.llm import LLM, Item, as_raw
-from lpp.outputs import Output
+from lpp.outputs import Group, Output, Sample
 from lpp.scheduling import Request, SamplingParams
 from lpp.serving.call import Call
-from lpp.serving.protocol import CHAT, COMPLETIONS, DONE, ApiError, Reply
+from lpp.serving.protocol import CHAT, COMPLETIONS, DONE, ApiError
+from lpp.serving.replies import Reply
 from lpp.serving.request_settings import own_settings
 from lpp.serving.service import Patience, Service, Stream
 
 log = logging.getLogger(__name__)
 
 _DEFAULTS = SamplingParams(temperature=1.0, max_tokens=1 << 30)  # OpenAI's
-_MOST_PROMPTS = 256  # in one request
+_MOST_ANSWERS = 256  # to one request
 _TOKEN_CHARACTERS = 64  # no real text has more to a token, so longer text need not be tokenized
 
 Inbox = asyncio.Queue[list[Delta] | Exception]
@@ -65,11 +68,12 @@ class Local(Service):
         stream, inbox, requests = Stream(http), Inbox(), list[Request]()
         self.waiting += 1
         try:
-            requests = await asyncio.wrap_future(self._tokenizing.submit(self._requests, call))
+            groups = await asyncio.wrap_future(self._tokenizing.submit(self._groups, call))
+            requests = [request for group in groups for request in group.requests]
             for request in requests:
                 self._inboxes[request.id] = inbox
                 self._llm.core.add(request, None, self._listen)
-            return await self._answer(call, requests, inbox, stream)
+            return await self._answer(call, groups, inbox, stream)
         except ApiError as error:
             return await stream.fail(error, call)
         finally:
@@ -84,61 +88,68 @@ class Local(Service):
                 call.prompt_tokens, call.length = requests[0].prompt_len, requests[0].generated
                 call.forecast = requests[0].forecast
 
-    def _requests(self, call: Call) -> list[Request]:
+    def _groups(self, call: Call) -> list[Group]:
+        is_chat = call.route == CHAT
         try:
-            if call.route == CHAT:
+            if is_chat:
                 chat, given, _ = chat_request(call.body)
-                prompts, prepare = [chat], {}
+                prompts = [chat]
             else:
                 given = {key: value for key, value in call.body.items() if value is not None}
-                prompts, prepare = _prompts(given.pop("prompt", None)), {"prepare": as_raw}
+                prompts, given = _prompts(given.pop("prompt", None)), _with_echo(given)
             if not isinstance(given.get("stream", False), bool):
                 raise UserError("stream must be true or false")
-            own = own_settings(given, _DEFAULTS, is_request=True)
+            own = own_settings(given, _DEFAULTS, is_request=True, is_chat=is_chat)
+            if call.streamed and (call.body.get("echo") or "prompt_logprobs" in given):
+                raise UserError("echo and prompt_logprobs cannot be streamed")
+            if len(prompts) * own.params.n > _MOST_ANSWERS:
+                raise UserError(f"a request may ask for at most {_MOST_ANSWERS} answers")
         except UserError as error:
             raise ApiError(400, "invalid_request", str(error)) from None
-        longest = self._llm.capacity.longest
+        longest, prepare = self._llm.capacity.longest, as_prompt if is_chat else as_raw
         if len(text_of(call.chat)) > _TOKEN_CHARACTERS * longest * len(prompts):
             raise ApiError(400, "context_length_exceeded", f"the prompt has over {longest} tokens")
-        requests = [
-            self._llm.request(Item(i, p, own.params, own.template_args, **prepare))
+        groups = [
+            self._llm.group(Item(i, p, own.params, own.template_args, None, prepare, own.tools))
             for i, p in enumerate(prompts)
         ]
-        for request in requests:
+        for request in (request for group in groups for request in group.requests):
             request.forecast, request.streamed = call.forecast, call.streamed
-            if error_text := request.error or self._llm.capacity.fit(request):
-                code = (
-                    "context_length_exceeded"
-                    if request.prompt_len >= longest
-                    else "invalid_request"
-                )
-                raise ApiError(400, code, error_text)
-        return requests
+            if fault := request.error or self._llm.capacity.fit(request):
+                long = request.prompt_len >= longest
+                raise ApiError(400, "context_length_exceeded" if long else "invalid_request", fault)
+        return groups
 
     async def _answer(
-        self, call: Call, requests: list[Request], inbox: Inbox, stream: Stream
+        self, call: Call, groups: list[Group], inbox: Inbox, stream: Stream
     ) -> web.StreamResponse:
-        reply = Reply(call.route == CHAT, secrets.token_hex(12), self._name, int(time.time()))
-        places = {request.id: i for i, request in enumerate(requests)}
-        outputs, begun = dict[int, Output](), set[int]()
-        while len(outputs) < len(requests):
-            events = []
+        members = [(group, request) for group in groups for request in group.requests]
+        places = {request.id: i for i, (_, request) in enumerate(members)}
+        readers = [group.reader(request) for group, request in members if call.streamed]
+        reply = Reply(
+            call.route == CHAT, secrets.token_hex(12), self._name, int(time.time()),
+            members[0][1].params.logprobs, groups[0].tokenizer if call.body.get("echo") else None,
+        )  # fmt: skip
+        unfinished = len(members)
+        while unfinished:
+            events = b""
             for delta in await self._news(call, inbox):
-                i = places[delta.id]
-                if delta.finish_reason:
-                    outputs[i] = Output.of(requests[i], i)
-                    if error := outputs[i].error:
-                        raise ApiError(500, "engine_error", error)
-                if call.streamed and (delta.text or delta.finish_reason or i not in begun):
-                    events.append(reply.chunk(i, delta.text, delta.finish_reason, i not in begun))
-                    begun.add(i)
+                i, reason, tokens = places[delta.id], delta.finish_reason, delta.token_ids
+                unfinished -= reason is not None
+                if reason == "error":
+                    raise ApiError(500, "engine_error", members[i][1].error or "")
+                if call.streamed:
+                    new = readers[i].read(tokens, delta.text, finished=reason is not None)
+                    events += reply.chunk(i, new, tokens, delta.logprobs, reason)
             if events:
-                await stream.send(b"".join(events))
-        ordered = [outputs[i] for i in range(len(requests))]
-        call.finish_reason = ordered[0].finish_reason
+                await stream.send(events)
+        call.finish_reason = members[0][1].finish_reason or "stop"
+        outputs = [group.output() for group in groups]
+        if call.body.get("max_tokens") == 0:
+            outputs = list(map(_prompt_alone, outputs))
         if not call.streamed:
-            return web.json_response(reply.whole(ordered))
-        await stream.send(reply.usage_chunk(ordered) * call.wants_usage + DONE)
+            return web.json_response(reply.whole(outputs))
+        await stream.send(reply.usage_chunk(outputs) * call.wants_usage + DONE)
         return stream.response
 
     async def _news(self, call: Call, inbox: Inbox) -> list[Delta]:
@@ -177,9 +188,19 @@ def _prompts(given: Any) -> list[Any]:
     """Text, token ids, or a list of either."""
     if not isinstance(given, str | list):
         raise UserError("prompt must be text, token ids, or a list of either")
-    prompts = (
-        given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
+    return given if given and isinstance(given, list) and not isinstance(given[0], int) else [given]
+
+
+def _with_echo(given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `echo` comes to. With it, a request may ask for no new token."""
+    if not isinstance(echo := given.pop("echo", False), bool):
+        raise UserError("echo must be true or false")
+    if echo and given.get("logprobs", False) is not False:
+        given["prompt_logprobs"] = given["logprobs"]
+    return given | {"max_tokens": 1} if echo and given.get("max_tokens") == 0 else given
+
+
+def _prompt_alone(output: Output) -> Output:
+    return replace(
+        output, outputs=[Sample(each.index, "", [], "length") for each in output.outputs]
     )
-    if len(prompts) > _MOST_PROMPTS:
-        raise UserError(f"a request may have at most {_MOST_PROMPTS} prompts")
-    return prompts

@@ -1,11 +1,7 @@
-"""OpenAI's answers and errors, as lpp's own engine gives them over HTTP and in batch files."""
+"""OpenAI's routes, errors and events."""
 
 import json
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from lpp.outputs import Output
+from typing import Any
 
 Json = dict[str, Any]
 
@@ -30,71 +26,5 @@ class ApiError(Exception):
         return b"event: error\n" + event(self.body["error"] | {"type": "error"} | self.body)
 
 
-class Reply(NamedTuple):
-    """What all the parts of one answer have in common."""
-
-    is_chat: bool
-    id: str
-    model: str
-    created: int
-
-    def whole(self, outputs: Sequence["Output"]) -> Json:
-        choices = [
-            {"index": i}
-            | (
-                {"message": {"role": "assistant", "content": o.text}}
-                if self.is_chat
-                else {"text": o.text}
-            )
-            | {"finish_reason": o.finish_reason}
-            for i, o in enumerate(outputs)
-        ]
-        return self._envelope("chat.completion", choices) | {"usage": usage(outputs)}
-
-    def chunk(self, index: int, text: str, reason: str | None, first: bool) -> bytes:
-        delta = {"role": "assistant", "content": text} if first else {"content": text}
-        choice = {"index": index, **({"delta": delta} if self.is_chat else {"text": text})}
-        return event(self._envelope("chat.completion.chunk", [choice | {"finish_reason": reason}]))
-
-    def usage_chunk(self, outputs: Sequence["Output"]) -> bytes:
-        return event(self._envelope("chat.completion.chunk", []) | {"usage": usage(outputs)})
-
-    def _envelope(self, chat_object: str, choices: list[Any]) -> Json:
-        return {
-            "id": f"{'chatcmpl' if self.is_chat else 'cmpl'}-{self.id}",
-            "object": chat_object if self.is_chat else "text_completion",
-            "created": self.created,
-            "model": self.model,
-            "choices": choices,
-        }
-
-
-def usage(outputs: Sequence["Output"]) -> Json:
-    read, written = sum(o.prompt_tokens for o in outputs), sum(len(o.token_ids) for o in outputs)
-    return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": sum(o.cached_tokens for o in outputs)},
-    }
-
-
 def event(data: Any) -> bytes:
     return b"data: %s\n\n" % json.dumps(data, separators=(",", ":")).encode()
-
-
-def batch_result(custom_id: Any, model: str, output: "Output") -> Json:
-    """Ids come from the row's place, and there is no time, so a resumed job gives the same line."""
-    body = error = None
-    if output.error:
-        error = {"code": "invalid_request", "message": output.error}
-    else:
-        body = Reply(True, str(output.index), model, 0).whole([output])
-        del body["usage"]["prompt_tokens_details"]  # it depends on what ran before
-    status = 400 if error else 200
-    return {
-        "id": f"lpp-{output.index}",
-        "custom_id": custom_id,
-        "response": {"status_code": status, "request_id": f"lpp-{output.index}", "body": body},
-        "error": error,
-    }

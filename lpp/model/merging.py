@@ -1,0 +1,37 @@
+"""Merges a user's LoRA adapter into the weights, so that it costs nothing as the model runs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lpp.errors import UserError, one_line
+from lpp.model.device import TOLERANCE
+
+
+@torch.no_grad()
+def with_adapter(model: Any, folder: Path) -> Any:
+    """peft does the merging, and the result is held to the logits of peft's unmerged model."""
+    from peft import PeftConfig, PeftModel
+
+    tokens = torch.arange(3, 35, device=model.device)[None]
+    try:
+        config = PeftConfig.from_pretrained(folder)
+        if config.peft_type != "LORA":
+            raise UserError(f"it is {config.peft_type.value}, and only LoRA is supported")
+        adapted = PeftModel(model, config).eval()
+        report = adapted.load_adapter(str(folder), "default", torch_device=str(model.device))
+        for keys, fault in (
+            (report.missing_keys, "lacks"),
+            (report.unexpected_keys, "has an unused"),
+        ):
+            if keys:
+                raise UserError(f"it {fault} {min(keys)}")
+        expected = adapted(tokens).logits.float()
+        merged = adapted.merge_and_unload(safe_merge=True)
+        error = (merged(tokens).logits - expected).norm() / expected.norm()
+        if not error <= TOLERANCE[merged.dtype]:
+            raise UserError(f"merging it changes its logits by {error:.1%}")
+    except Exception as fault:  # peft has an error of its own for each variant that cannot merge
+        raise UserError(f"cannot use the adapter in {folder}: {one_line(fault)}") from fault
+    return merged
