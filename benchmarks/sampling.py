@@ -17,13 +17,12 @@ from pathlib import Path
 from statistics import median
 
 import jsonschema
-from servers import lpp_serve
+from servers import LPP, MODEL, QUIET, started
 
 from lpp import LLM, SamplingParams
 from lpp.data.datasets import Data, DataSpec
 from lpp.data.sources import fetch
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMAS = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "schemas.py"))["SCHEMAS"]
 # It cannot end early, and it is mostly free text, whose masks cost the most.
 _ENDLESS = {"type": "array", "minItems": 600, "items": {"type": "string"}}
@@ -94,14 +93,14 @@ def harness(questions=40):
     def score(kind, arguments):
         command = ["lm_eval", "--model", kind, "--model_args", arguments, "--tasks", "starts"]
         command += ["--include_path", folder, "--output_path", folder / kind, "--log_samples"]
-        quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+        quiet = os.environ | QUIET
         subprocess.run([*command, "--device", "cpu", "--batch_size", "8"], check=True, env=quiet)
         lines = next((folder / kind).rglob("samples*")).read_text().splitlines()
         samples = sorted(map(json.loads, lines), key=lambda sample: sample["doc_id"])
         print(f"{kind} | accuracy {sum(s['acc'] for s in samples) / len(samples):.3f}")
         return [float(choice[0]) for sample in samples for choice in sample["filtered_resps"]]
 
-    with lpp_serve("--model", MODEL, "--dtype", "float32") as url:
+    with started(*LPP, "serve", "--model", MODEL, "--dtype", "float32") as (url, *_):
         ours = score("local-completions", f"model={MODEL},base_url={url}/v1/completions")
     theirs = score("hf", f"pretrained={MODEL},dtype=float32")
     gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))

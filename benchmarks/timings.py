@@ -1,4 +1,4 @@
-"""Each feature through each interface, start-up included: python benchmarks/timings.py [FEATURE]
+"""Each feature through each interface, start-up included: python benchmarks/timings.py [FEATURE ...]
 
 Nothing was tuned on these inputs: the Alpaca prompts that the paper's split leaves out, with the
 Azure trace's response lengths where a length is needed. Each run starts with no cached result.
@@ -11,8 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
+from urllib.request import urlopen
+
+from servers import LPP, MODEL, started
 
 from lpp.data.datasets import BUNDLED
 from lpp.data.sources import fetch, locate
@@ -20,7 +24,6 @@ from lpp.data.traces import read_trace
 from lpp.settings import cache_dir
 
 ROOT = Path(__file__).parents[1]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROBE = shlex.quote(str(BUNDLED / "predictors" / "probe"))
 TRACE = locate("AzureLLMInferenceTrace_conv.csv")
 _ROWS = "rows = [json.loads(line) for line in open('{n}.jsonl')]; p = [r['prompt'] for r in rows]"
@@ -80,6 +83,12 @@ FEATURES = {
         | {"Python": api(_SIMULATE)},
     ),
     "route a trace": (200, 19_000, hydra("bench_schedule", _ROUTE)),
+    "serve 64 tokens": (
+        8,
+        1024,
+        {"command": f"python {shlex.quote(str(Path(__file__).resolve()))} --client {{n}}.jsonl"},
+    ),
+    "replay a log": (1000, 30_000, {"command": "lpp replay {n}.jsonl -o replayed"}),
     "report": (80, 30_000, {"command": "lpp report scored{n} -o drawn"}),
 }
 
@@ -114,7 +123,19 @@ def seconds(folder: Path, command: str) -> float:
     return time.perf_counter() - began
 
 
-def main(folder: Path, wanted: str) -> None:
+def through_server(path: str) -> None:
+    """Start `lpp serve`, and send it every prompt, 256 at a time."""
+
+    def ask(line: str) -> None:
+        messages = [{"role": "user", "content": json.loads(line)["prompt"]}]
+        body = json.dumps({"messages": messages, "max_tokens": 64, "temperature": 0}).encode()
+        urlopen(f"{server.url}/v1/chat/completions", body, timeout=300).read()
+
+    with started(*LPP, "serve", "--model", MODEL) as server, ThreadPoolExecutor(256) as pool:
+        list(pool.map(ask, Path(path).read_text().splitlines()))
+
+
+def main(folder: Path, wanted: tuple[str, ...]) -> None:
     write_inputs(folder)
     print("Feature | Interface | Small | Seconds, best of 2 | Large | Seconds")
     for feature in filter(lambda name: name.startswith(wanted), FEATURES):
@@ -126,5 +147,7 @@ def main(folder: Path, wanted: str) -> None:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["--client"]:
+        sys.exit(through_server(sys.argv[2]))
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), " ".join(sys.argv[1:]))
+        main(Path(scratch), tuple(sys.argv[1:]) or ("",))

@@ -77,7 +77,7 @@ async def test_defaults_parts_several_prompts_and_refusals(options, tiny_llama, 
         assert [choice["index"] for choice in answer["choices"]] == [0, 1]
         for body, error, cause in (
             (chat(model="other"), openai.NotFoundError, "the only model"),
-            (chat(n=2), openai.BadRequestError, "n: 2"),
+            (chat(verbosity="low"), openai.BadRequestError, "verbosity"),
             (chat(temperature=-1, stream=True), openai.BadRequestError, "temperature"),
             (chat("x" * 2000), openai.BadRequestError, "context holds 1024"),
             (chat("x" * 10**6), openai.BadRequestError, "over 1024 tokens"),
@@ -113,7 +113,7 @@ async def test_a_fault_in_the_engine_is_an_error_and_it_goes_on(options, monkeyp
         streaming = client.begin(chat(stream=True, **ENDLESS))
         await until(lambda: client.service.running)
         with monkeypatch.context() as patch:
-            patch.setattr("lpp.engine.executor.sample", lambda *_: 1 / 0)
+            patch.setattr("lpp.engine.full_sampler.sample", lambda *_: 1 / 0)
             assert (await streaming)[1][-1]["error"]["code"] == "engine_error"
         answers = await asyncio.gather(*(client.post(chat(max_tokens=3)) for _ in range(3)))
         assert [status for status, _ in answers] == [200] * 3
