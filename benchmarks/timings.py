@@ -1,5 +1,6 @@
-"""Each feature through each interface, start-up included: python benchmarks/timings.py [FEATURE ...]
+"""Each feature through each interface: python benchmarks/timings.py [FEATURE ...]
 
+Start-up is included.
 Nothing was tuned on these inputs: the Alpaca prompts that the paper's split leaves out, with the
 Azure trace's response lengths where a length is needed. Each run starts with no cached result.
 """

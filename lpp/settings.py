@@ -5,12 +5,10 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, cast, dataclass_transform
 
 import platformdirs
 import pydantic
-
-T = TypeVar("T")
 
 Count = Annotated[int, pydantic.Field(gt=0)]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
@@ -19,7 +17,7 @@ Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
-def settings(cls: type[T]) -> type[T]:
+def settings[T](cls: type[T]) -> type[T]:
     """Make `cls` a validated dataclass that refuses unknown keys."""
     config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, defer_build=True)
     return cast(type[T], pydantic.dataclasses.dataclass(cls, config=config, kw_only=True))

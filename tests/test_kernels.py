@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import engine_for, random_prompts
 from scipy.linalg import hadamard
 
-from lpp.model.batch import Batch
-from lpp.model.graphs import DecodeInputs
+from lpp.model.batch import Batch, index_lists
+from lpp.model.graphs import GraphInputs
 from lpp.model.kernels.cpu import isa
 from lpp.model.kernels.cpu.kernels import CpuKernels
 from lpp.model.kernels.cpu.launcher import Launcher
@@ -169,19 +168,24 @@ def test_the_kernels_are_as_right_when_held_to_avx2():
     subprocess.run(command, check=True, env=os.environ | capped)
 
 
-@torch.inference_mode()
-def test_the_padded_batch_of_a_cuda_graph_gives_the_same_logits(tiny_llama):
-    path, pool = engine_for(tiny_llama, device="cpu").runner.path, BlockPool(4096)
-    requests = [Request(i, prompt, 9) for i, prompt in enumerate(random_prompts((1, 20, 7)))]
-    for request in requests:
-        pool.admit(request)
-    path(Step(requests, [request.pending for request in requests]))
-    for request in requests:
-        request.computed = len(request.tokens)
-        request.tokens.append(5)
-    step = Step(requests, [1, 1, 1])
-    padded = DecodeInputs(torch.device("cpu")).fill(step, 8, path.cache.scratch)
-    close(path.forward(padded)[:3], path(step))
+def test_the_padded_batch_of_a_cuda_graph_gives_the_same_attention():
+    pytest.importorskip("triton")
+    from lpp.model.kernels.cuda import CudaKernels
+
+    device, kernels, like = torch.device(GPU), CudaKernels(), torch.zeros(16, device=GPU)
+    inputs, (cache, plain_cache) = (
+        GraphInputs(device, 8),
+        (kernels.cache(41, 1, like) for _ in "ab"),
+    )
+    for step in steps():
+        real = sum(step.counts)
+        fields = index_lists(step, 8)
+        qkv = torch.randn(size := max(real, len(fields[4]) // 2) + 3, 4, 16, device=GPU)
+        got = kernels.attend(qkv, cache, inputs.fill(fields, size, 40), 0.2, 0)
+        close(
+            got[:real],
+            Kernels().attend(qkv[:real], plain_cache, Batch.of(step, 99, device), 0.2, 0),
+        )
 
 
 COMPILE = """
@@ -192,8 +196,9 @@ from lpp.model.kernels import cuda
 
 half, index = "*bf16", "*i64"
 for kernel, arguments, constants in [
-    (cuda._attend, [half] * 3 + [index] * 3 + [half, "fp32"], [9, 1, 32, 128, 16, 16, 64, 128]),
+    (cuda._attend, [half] * 3 + [index] * 3 + [half, "fp32"], [9, 1, 32, 128, 16, 0, 16, 64, 128]),
     (cuda._store, [half] * 3 + [index], [12288, 4096, 4096]),
+    (cuda._copy, [half] * 2 + [index], [4096, 4096]),
     (cuda._rotate, [half] * 3, [96, 64, 128, 64, 64]),
     (cuda._swiglu, [half] * 2, [11008, 1024]),
 ]:

@@ -4,18 +4,14 @@ Placing depends only on these ratios, which are used on every machine. They are 
 7B model on a GPU, and close to those of `MistralA6000`, so its simulations flatter them.
 """
 
-from typing import TypeVar
-
 import numpy as np
 from numpy.typing import NDArray
-
-Tokens = TypeVar("Tokens", float, NDArray[np.float64])
 
 STEP = 200.0  # reading the weights once
 KEY = 1 / 1000  # reading one token's KV, for one decoded token
 PAIR = 1 / 40_000  # the same, for one prefilled token
 
 
-def prefill(start: Tokens, end: float) -> Tokens:
+def prefill[Tokens: (float, NDArray[np.float64])](start: Tokens, end: float) -> Tokens:
     """Computing a prompt from position `start` up to `end`."""
     return (end - start) * (1 + PAIR * end)

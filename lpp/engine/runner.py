@@ -52,7 +52,7 @@ class Runner:
         if isinstance(path, PagedModel):
             with current(self.device):
                 path.resize(self.capacity.kv_tokens)
-                path.prepare(self.capacity.limits.rows)
+                path.prepare(self.capacity.limits.tokens)
         self._attention = getattr(path, "own_attention", None)
         self._executor = Executor(path, self._attention, self.capacity)
         release_threads()  # another thread may be the one that steps

@@ -53,6 +53,8 @@ def _drawn(logits: Tensor, requests: list[Request]) -> list[int]:
 
 
 def _draw(groups: Tensor, requests: list[Request]) -> Tensor:
+    # First, so that a GPU is still at work on the step meanwhile.
+    noise = _exponential(requests, groups.shape[1] + GROUP).to(groups.device)
     temperatures = torch.tensor([r.params.temperature for r in requests], device=groups.device)
     scaled = groups.flatten(1).to(torch.float32, copy=True).div_(temperatures[:, None])
     if any(r.params.min_p for r in requests):
@@ -62,7 +64,6 @@ def _draw(groups: Tensor, requests: list[Request]) -> Tensor:
     _truncate(probs, requests)
     probs = probs.view(groups.shape)
     # The largest probability over exponential noise is the Gumbel-max choice.
-    noise = _exponential(requests, groups.shape[1] + GROUP).to(groups.device)
     group = (probs.sum(2) / noise[:, GROUP:]).argmax(1)
     return group * GROUP + (probs[torch.arange(len(probs)), group] / noise[:, :GROUP]).argmax(1)
 

@@ -30,6 +30,7 @@ class Batch:
     indices: torch.Tensor  # every field, end to end, so that a device gets them in one copy
     starts: list[int]  # of each field, and then the end
     longest: int  # the most keys that a token has
+    tallest: int  # the most tokens in a tile
 
     tokens = _field(TOKENS)
     positions = _field(POSITIONS)
@@ -49,7 +50,7 @@ class Batch:
     def joined(cls, fields: list[list[int]], device: torch.device) -> "Batch":
         starts = [0, *accumulate(map(len, fields))]
         indices = torch.from_numpy(np.fromiter(chain(*fields), np.int64, starts[-1]))
-        return cls(indices.to(device), starts, max(fields[POSITIONS]) + 1)
+        return cls(indices.to(device), starts, max(fields[POSITIONS]) + 1, max(fields[TILES][1::3]))
 
     def count(self, field: int) -> int:
         return self.starts[field + 1] - self.starts[field]

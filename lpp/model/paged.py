@@ -80,13 +80,14 @@ class PagedModel:
         self.device: torch.device = model.device
         self.cache = KVCache(kernels, kv_tokens)
         heads = config.num_attention_heads
-        self._tile = kernels.tile(heads // (getattr(config, "num_key_value_heads", None) or heads))
+        self._group: int = heads // (getattr(config, "num_key_value_heads", None) or heads)
+        self._tile = kernels.tile(self._group)
 
     def resize(self, kv_tokens: int) -> None:
         self.cache = KVCache(self.cache.kernels, kv_tokens)
 
-    def prepare(self, rows: int) -> None:
-        """Do now what would otherwise stall the first steps of up to `rows` rows."""
+    def prepare(self, tokens: int) -> None:
+        """Do now what would otherwise stall the first steps of up to so many tokens."""
 
     def __call__(self, step: Step) -> Tensor:
         """Logits for the step's sampled requests, and then for its scored positions."""

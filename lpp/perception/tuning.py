@@ -9,7 +9,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tqdm import tqdm
 
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Example = tuple[list[int], T]  # tokens, and what to learn from them
+type Example[T] = tuple[list[int], T]  # tokens, and what to learn from them
 
 _LOSS_SCALE = (
     1024.0  # to start from; torch's own would overflow, and lose a short run's first steps
@@ -39,7 +38,7 @@ class Tuned(Predictor):
     batch_size: Count = 32
     learning_rate: Positive = 2e-5
 
-    def tune(
+    def tune[T](
         self,
         model: nn.Module,
         examples: Sequence[Example[T]],
@@ -211,7 +210,7 @@ def last_states(model: Any, rows: Sequence[list[int]]) -> Tensor:
     return final_states(model, rows, first)[range(len(rows)), [len(r) - 1 - first for r in rows]]
 
 
-def _fit_memory(
+def _fit_memory[T](
     model: nn.Module, examples: Sequence[Example[T]], loss: Callable[[Sequence[Example[T]]], Tensor]
 ) -> int:
     """The tokens in a micro-batch. It switches checkpointing on if no less would do."""
@@ -229,7 +228,9 @@ def _fit_memory(
     return fitted.tokens
 
 
-def _batches(examples: list[Example[T]], size: int, rng: random.Random) -> list[list[Example[T]]]:
+def _batches[T](
+    examples: list[Example[T]], size: int, rng: random.Random
+) -> list[list[Example[T]]]:
     """Random batches of about equal lengths, so that little is padding."""
     ordered = sorted(examples, key=lambda example: len(example[0]) * rng.uniform(0.95, 1.05))
     batches = [ordered[i : i + size] for i in range(0, len(ordered), size)]

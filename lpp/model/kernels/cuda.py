@@ -3,13 +3,15 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 
 from lpp.model.batch import Batch
-from lpp.model.kernels.plain import Kernels, LayerCache
+from lpp.model.kernels.plain import Kernels, LayerCache, Linear
 from lpp.scheduling.blocks import BLOCK_SIZE
 
-PREFILL_ROWS = 64  # (token, query head) pairs in one program
+# (token, query head) pairs in one program. `tl.dot` needs every side to be at least 16.
+DECODE_ROWS, PREFILL_ROWS = 16, 64
+TUNE = {"keys": 64, "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit
@@ -45,15 +47,32 @@ def _store(qkv, keys, values, slots, WIDTH: tl.constexpr, KV: tl.constexpr, SPAN
     tl.store(values + target, tl.load(source + KV, i < KV), i < KV)
 
 
+@triton.jit(do_not_specialize_on_alignment=["copies"])
+def _copy(keys, values, copies, KV: tl.constexpr, SPAN: tl.constexpr):
+    """A copy of a slot onto itself is padding."""
+    pair, i = copies + 2 * tl.program_id(0), tl.arange(0, SPAN)
+    source, target = tl.load(pair) * KV, tl.load(pair + 1) * KV
+    if source != target:
+        tl.store(keys + target + i, tl.load(keys + source + i, i < KV), i < KV)
+        tl.store(values + target + i, tl.load(values + source + i, i < KV), i < KV)
+
+
 @triton.jit(do_not_specialize_on_alignment=["positions", "tables", "tiles"])
 def _attend(
     qkv, keys, values, positions, tables, tiles, out, scale,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SPAN: tl.constexpr,
+    PAGE: tl.constexpr, FEWEST: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
-    """One tile against one KV head, with an online softmax. Its query heads share each load."""
-    tile, kv_head = tiles + 3 * tl.program_id(0), tl.program_id(1)
+    """One tile against one KV head, with an online softmax. Its query heads share each load.
+
+    It leaves a tile of no more than `FEWEST` rows, or of more than `ROWS`, to another launch.
+    """
+    # Neighbouring programs take the heads of one tile, which lie side by side in memory.
+    tile, kv_head = tiles + 3 * (tl.program_id(0) // KV_HEADS), tl.program_id(0) % KV_HEADS
     first, count, table = tl.load(tile), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2)
+    if (count * GROUP <= FEWEST) | (count * GROUP > ROWS):
+        return
     start = tl.load(positions + first).to(tl.int32)
 
     row, i = tl.arange(0, ROWS), tl.arange(0, SPAN)[None, :]
@@ -87,11 +106,21 @@ def _attend(
     tl.store(out + out_at[:, None] + i, mixed / norm[:, None], real)
 
 
+class _Linear(Linear):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None or self.bias is not None:
+            return super().forward(x, residual)
+        return residual.addmm_(x, self.weight.T)
+
+
 class CudaKernels(Kernels):
     """The products are cuBLAS's, and torch's RMS norm is already one kernel."""
 
     def tile(self, group: int) -> int:
         return max(1, PREFILL_ROWS // group)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> nn.Module:
+        return _Linear(weight, bias)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         rows, size = len(gate_up), gate_up.shape[1] // 2
@@ -112,16 +141,19 @@ class CudaKernels(Kernels):
         group, kv = width // kv_heads - 2, kv_heads * size
         pools = cache.keys, cache.values
         _store[(tokens,)](qkv, *pools, batch.slots, width * size, kv, triton.next_power_of_2(kv))
-        cache.copy(batch.copies)
+        if len(batch.copies):
+            _copy[(len(batch.copies),)](*pools, batch.copies, kv, triton.next_power_of_2(kv))
 
         out = qkv.new_empty(tokens, group * kv_heads, size)
-        decoding = len(batch.tiles) == tokens
-        # tl.dot needs every side to be at least 16.
-        rows = max(16 if decoding else PREFILL_ROWS, triton.next_power_of_2(group))
-        span = max(16, triton.next_power_of_2(size))
-        keys = 64 if span * qkv.element_size() <= 256 else 32  # to fit in shared memory
-        _attend[len(batch.tiles), kv_heads](
-            qkv, *pools, batch.positions, batch.tables, batch.tiles, out, scale,
-            window, group, kv_heads, size, BLOCK_SIZE, rows, keys, span,
-        )  # fmt: skip
+        span, fewest = max(16, triton.next_power_of_2(size)), 0
+        keys = TUNE["keys"] if span * qkv.element_size() <= 256 else 32  # to fit in shared memory
+        for least in (DECODE_ROWS, PREFILL_ROWS):
+            rows = max(least, triton.next_power_of_2(group))
+            if fewest < batch.tallest * group:
+                _attend[(len(batch.tiles) * kv_heads,)](
+                    qkv, *pools, batch.positions, batch.tables, batch.tiles, out, scale,
+                    window, group, kv_heads, size, BLOCK_SIZE, fewest, rows, keys, span,
+                    num_warps=TUNE["num_warps"], num_stages=TUNE["num_stages"],
+                )  # fmt: skip
+            fewest = rows
         return out
