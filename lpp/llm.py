@@ -268,7 +268,7 @@ class LLM:
         draws = item.id if item.draws is None else item.draws
         requests = [first := encoded_request(next(self._ids), prompt, encode, params, draws)]
         first.params = params
-        if params.n > 1 and not first.error:
+        if params.n > 1 and not first.error and first.prompt_len < self.capacity.longest:
             rest = replace(params, prompt_logprobs=None)
             requests += [
                 make_request(next(self._ids), first.tokens, rest, (draws, sample))

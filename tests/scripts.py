@@ -11,7 +11,7 @@ from lpp.experiments.main import CONF, execute, main
 
 
 def composed(*overrides):
-    with initialize_config_dir(CONF, version_base="1.3"):
+    with initialize_config_dir(CONF):
         return compose("config", ["wandb.mode=disabled", "policy_name=paper", *overrides])
 
 

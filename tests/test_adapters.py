@@ -9,8 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from lpp import LLM, SamplingParams
+from lpp.engine import ModelSpec
 from lpp.errors import UserError
 from lpp.model.adapter import Adapter
+from lpp.model.loading import load_model
 from lpp.perception.lora import Lora
 from lpp.perception.reading import read_logits
 from lpp.perception.tuning import final_states, padded
@@ -91,3 +93,11 @@ def test_training_on_our_kernels_has_pefts_gradients(family, config, tmp_path):
         for states in (final_states(model, rows, 45), own)
     )
     torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):
+    base, tokens = tiny.save(tmp_path / "base", tie_word_embeddings=True), torch.tensor([[5, 9, 7]])
+    peft = saved(base, tmp_path / "head", LoraConfig(r=4, target_modules=["lm_head"]))
+    spec = ModelSpec(name=base, dtype="float32", adapter=str(tmp_path / "head"))
+    merged = load_model(spec, torch.device("cpu"))
+    torch.testing.assert_close(merged(tokens).logits, peft(tokens).logits, atol=1e-4, rtol=0)

@@ -128,7 +128,7 @@ def test_openai_batch_requests_have_their_own_settings(run, truth):
     ]
     assert got[:2] == [truth("Hi", 3), truth("Hi", 5, thinking=False)]
     assert got[2] != truth("Hi")
-    for row, cause in zip(rows[3:], ("n: 2", "top_p", "chat_template"), strict=True):
+    for row, cause in zip(rows[3:], ("best_of: 2", "top_p", "chat_template"), strict=True):
         assert cause in row["error"]["message"]
 
 

@@ -15,7 +15,7 @@ SMALL = ["experiment.workload.seconds=2", "experiment.rates=[8,16]", "experiment
 def bench(tmp_path):
     def run(*overrides, exp="routing"):
         fixed = [f"+exp={exp}", "wandb.mode=disabled", "policy_name=paper"]
-        with initialize_config_dir(CONF, version_base="1.3"):
+        with initialize_config_dir(CONF):
             config = compose("config", [*fixed, f"out={tmp_path / 'out'}", *overrides])
         return execute("bench_schedule", config, tmp_path / "out")
 

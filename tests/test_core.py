@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 
 import pytest
 from reference import EVERY_POLICY, engine_for, greedy, random_prompts
@@ -12,6 +13,7 @@ from reference import EVERY_POLICY, engine_for, greedy, random_prompts
 from lpp import LLM, SamplingParams
 from lpp.engine import CostModel, answers, make_request
 from lpp.errors import UserError
+from lpp.model.kernels.cpu.program import Program
 from lpp.scheduling import Forecast
 
 PARAMS = SamplingParams(max_tokens=56)
@@ -194,3 +196,17 @@ def test_closing_ends_what_is_unanswered(llm):
     for call in (handle.result, lambda: llm.generate("Hi")):
         with pytest.raises(UserError, match="closed"):
             call()
+
+
+@pytest.mark.parametrize("failing", [14, 27])
+def test_a_recording_that_fails_is_made_again(tiny_llama, prompts, expected, failing, monkeypatch):
+    llm, calls = LLM(tiny_llama, dtype="float32", kv_tokens=4096, device="cpu"), count()
+    add = Program.add
+
+    def short_of_memory(*arguments, **options):
+        if next(calls) == failing:  # in a layer, or in the head
+            raise MemoryError
+        add(*arguments, **options)
+
+    monkeypatch.setattr(Program, "add", short_of_memory)
+    assert [output.token_ids for output in llm.generate(prompts, PARAMS)] == expected

@@ -34,11 +34,9 @@ def test_a_one_token_prompt_beside_a_long_one(llm, tiny_llama):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_no_nan_in_half_precision(tiny_llama, dtype):
-    half, finite = load(tiny_llama, dtype=dtype, device="cpu"), []
-    head = half.engine.runner.model.lm_head
-    head.register_forward_hook(lambda _, __, logits: finite.append(bool(logits.isfinite().all())))
-    half.generate(random_prompts((1, 300)), SHORT)
-    assert finite and all(finite)
+    half = load(tiny_llama, dtype=dtype, device="cpu")
+    outputs = half.generate(random_prompts((1, 300)), SamplingParams(max_tokens=12, logprobs=0))
+    assert all(-1e4 < output.outputs[0].cumulative_logprob < 0 for output in outputs)
 
 
 def test_answers_come_in_input_order_one_for_each(llm):

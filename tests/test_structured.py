@@ -12,15 +12,16 @@ from schemas import DIGIT, SCHEMAS, record
 from serving import chat, on_loop, serving
 
 from lpp import LLM, SamplingParams
-from lpp.engine import make_request
+from lpp.engine import ModelSpec, make_request
 from lpp.engine.messages import MessageReader
 from lpp.engine.tools import Tools
+from lpp.model.tokenizer import Tokenizer
 from lpp.scheduling import SequenceScheduling
 
 TEMPLATE = (
     "<s>{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}"
     "<turn>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
-    "<call>{{ c.function | tojson }}</call>{% endfor %}</s>{% endfor %}<turn>assistant\n"
+    "<call>{{ c.function | tojson }}</call>{% endfor %}</s>{% endfor %}<turn>assistant\n{# end #}"
 )
 FORMAT = {
     "start_anchor": "<turn>assistant\n",
@@ -184,6 +185,7 @@ async def test_choices_formats_and_log_probabilities_over_http(with_tools, llm):
     assert whole["usage"]["prompt_tokens"] == expected.prompt_tokens
     (choice,), (scored,) = echoed["choices"], llm.complete("Hi", SamplingParams(prompt_logprobs=0))
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("Hi", ["<s>", "H", "i"])
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1]
     truth = [at and next(iter(at.values())).logprob for at in scored.prompt_logprobs]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(truth, abs=1e-4)
     assert refused[0] == 400
@@ -214,3 +216,22 @@ def test_a_file_job_takes_a_schema_and_samples(run, with_tools, capsys):
     Path("s.json").write_text(json.dumps(SCHEMAS[1]))
     assert run(rows, *options, "--model", with_tools)[0] == 2
     assert "another JSON schema" in capsys.readouterr().err
+
+
+def test_qwens_calls_are_read_though_its_tokenizer_describes_no_format(tmp_path):
+    template = "{# tool_call #}<|im_start|>assistant\n{{ messages[-1].content }}"
+    tokenizer = Tokenizer(ModelSpec(name=tiny.save(tmp_path, "qwen3", template)))
+    request = make_request(0, tokenizer.encode("It is"), SamplingParams())
+    tokens = tokenizer.encode_text(' so.<tool_call>{"name": "ring", "arguments": {}}</tool_call>')
+    message = MessageReader(tokenizer, request, Tools(TOOLS)).read(tokens, "", True)
+    assert (message.content, message.tool_calls[0]["function"]["name"]) == (" so.", "ring")
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_text("é😀"))) == "é😀".encode()
+
+
+def test_an_ill_formed_call_in_a_prompt_stops_nothing(llm):
+    begun = [
+        *chat()["messages"],
+        {"role": "assistant", "content": "<call>oops</call>", "prefix": True},
+    ]
+    (output,) = llm.chat(begun, SamplingParams(max_tokens=3, ignore_eos=True))
+    assert output.finish_reason == "length"

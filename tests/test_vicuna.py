@@ -143,6 +143,7 @@ def test_training_fits_every_card(kind, monkeypatch):
             AutoConfig.for_model(**shape), dtype=torch.bfloat16
         )
     monkeypatch.setattr("lpp.model.loading.load_model", lambda *_: empty.to_empty(device="cpu"))
+    monkeypatch.setattr("lpp.model.precision.has_own_products", lambda *_: False)  # as on a GPU
     predictor = kind()
     predictor.bind(Engine(ModelSpec(name="")), 512)
     model, ids = predictor.with_lora(0).train(), torch.zeros(1, 8, dtype=torch.long)

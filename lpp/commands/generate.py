@@ -141,7 +141,10 @@ def _answer(
             yield item
 
     outputs = llm.stream(items(), window=WINDOW)
-    return (_result(output, *pending.pop(output.index), args.model) for output in outputs)
+    return (
+        _result(output, *pending.pop(output.index), args.model, llm.engine.tokenizer)
+        for output in outputs
+    )
 
 
 def _item(
@@ -183,18 +186,23 @@ def _stands(
 
 
 def _result(
-    output: Output, row: InputRow, error: str | None, params: SamplingParams, model: str
+    output: Output,
+    row: InputRow,
+    error: str | None,
+    params: SamplingParams,
+    model: str,
+    tokenizer: Tokenizer,
 ) -> Result:
     output = replace(output, error=error) if error else output
     if row.is_request:
-        record = batch_result(row.fields["custom_id"], model, output, params.logprobs)
+        record = batch_result(row.fields["custom_id"], model, tokenizer, output, params.logprobs)
     else:
-        samples = [_columns(sample, params) for sample in output.outputs]
+        samples = [_columns(sample, params, tokenizer) for sample in output.outputs]
         added = samples[0] | ({"samples": samples} if params.n > 1 else {})
         if (count := params.prompt_logprobs) is not None:
             scored: Any = (output.prompt_logprobs or [])[1:]
             tokens = output.prompt_token_ids[1 : 1 + len(scored)]
-            added["prompt_logprobs"] = token_logprobs(tokens, scored, count)
+            added["prompt_logprobs"] = token_logprobs(tokenizer, tokens, scored, count)
         record = extended(row, added, output.error)
     tags = ["length"] * any(sample.finish_reason == "length" for sample in output.outputs)
     if output.short_of_memory:
@@ -205,7 +213,7 @@ def _result(
     return Result(output.index, row, record, output.error, tags, written)
 
 
-def _columns(sample: Sample, params: SamplingParams) -> dict[str, Any]:
+def _columns(sample: Sample, params: SamplingParams, tokenizer: Tokenizer) -> dict[str, Any]:
     columns = {
         "response": sample.text,
         "num_tokens": len(sample.token_ids),
@@ -213,6 +221,6 @@ def _columns(sample: Sample, params: SamplingParams) -> dict[str, Any]:
     }
     if sample.logprobs is not None:
         columns["logprobs"] = token_logprobs(
-            sample.token_ids, sample.logprobs, params.logprobs or 0
+            tokenizer, sample.token_ids, sample.logprobs, params.logprobs or 0
         )
     return columns

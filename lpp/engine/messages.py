@@ -1,14 +1,17 @@
 """Reads a chat's answer as content, reasoning and tool calls, streamed or whole."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from lpp.engine.detokenizer import Detokenizer
 from lpp.engine.tools import Tools
 from lpp.model.tokenizer import Tokenizer
 from lpp.scheduling import Request
 from lpp.settings import digest
 
+_ILL_FORMED = ValueError, KeyError, TypeError
 _FIELDS = {"content": "content", "thinking": "reasoning", "reasoning_content": "reasoning"}
 
 
@@ -29,17 +32,25 @@ class MessageReader:
         self._request, self._tools, self.calls = request, tools or Tools(), 0
         self._tokenizer: Any = tokenizer
         self._parser: Any = None
-        described = tokenizer and getattr(self._tokenizer.hf, "response_template", None)
-        if tools and described and not (request.params.structured_outputs or request.error):
-            self._parser = self._tokenizer.hf.get_response_parser(
-                prefix=request.tokens[: request.prompt_len],
-                tools=list(tools.offered) or None,
-                token_ids=True,
-            )
         self._texts = {"content": "", "reasoning": ""}
-        self._given = {"content": 0, "reasoning": 0}
+        self._given = dict.fromkeys(self._texts, 0)
+        self._before = dict(self._given)  # their lengths before the latest token
+        self._begun: set[str] = set()  # those that the prompt has begun
         self._unparsed = ""  # the text of a call that has yet to be understood
-        self._broken = False
+        self._plain: Detokenizer | None = None  # for what follows a call that the parser refused
+        free = not (request.params.structured_outputs or request.error)
+        if tools and free and tokenizer and tokenizer.response_template:
+            with suppress(*_ILL_FORMED):  # the answer that the prompt has begun
+                self._parser = tokenizer.hf.get_response_parser(
+                    tokenizer.response_template,
+                    prefix=request.tokens[: request.prompt_len],
+                    tools=list(tools.offered) or None,
+                    token_ids=True,
+                )
+                events = self._parser.initial_events
+                self._begun = {
+                    _FIELDS.get(e["field"], "") for e in events if e.get("text", "").strip()
+                }
 
     def read(self, tokens: list[int], text: str, finished: bool) -> Message:
         """What is now certain, after these new tokens, whose text is `text`."""
@@ -66,13 +77,16 @@ class MessageReader:
             tokens = tokens[:-1] if ended else tokens
         # One at a time, so that a call which is not well formed loses nothing before it.
         for token in [*tokens, None] if finished else tokens:
-            if self._broken:
-                self._texts["content"] += self._tokenizer.decode([token] if token else [], True)
+            if token is not None:
+                self._before = {name: len(text) for name, text in self._texts.items()}
+            if plain := self._plain:
+                self._texts["content"] += plain.finish() if token is None else plain.add(token)
                 continue
             try:
                 events = self._parser.finalize()[1] if token is None else self._parser.feed([token])
-            except (ValueError, KeyError, TypeError):
-                events, self._broken = [{"type": "region_close", "field": "tool_calls"}], True
+            except _ILL_FORMED:
+                events = [{"type": "region_close", "field": "tool_calls"}]
+                self._plain = Detokenizer(self._tokenizer)
             for event in events:
                 self._handle(event, message)
 
@@ -95,7 +109,7 @@ class MessageReader:
         try:
             function = json.loads(function) if isinstance(function, str) else function
             name, arguments = function["name"], function.get("arguments", {})
-        except (ValueError, KeyError, TypeError):
+        except _ILL_FORMED:
             return
         self._unparsed = ""
         if self._tools.parallel or not self.calls:
@@ -112,12 +126,12 @@ class MessageReader:
 
     def _certain(self, name: str, finished: bool) -> str:
         """Its new text, less the space around the whole, and less what may be a stop string."""
-        text, stops = self._texts[name].lstrip(), self._request.params.stop
-        held = max(map(len, stops), default=0)
+        text, stops = self._texts[name], self._request.params.stop
         if not finished:
-            text = text[: max(0, len(text) - held)]
-        elif self._request.finish_reason == "stop":
-            found = (text.find(stop, self._given[name]) for stop in stops)
+            text = text[: max(0, len(text) - max(map(len, stops), default=0))]
+        elif self._request.finish_reason == "stop":  # by a string that ends in the last token
+            found = (text.find(stop, max(0, self._before[name] - len(stop) + 1)) for stop in stops)
             text = text[: min((at for at in found if at >= 0), default=None)]
-        start, self._given[name] = self._given[name], len(text.rstrip())
-        return text.rstrip()[start:]
+        text = text.rstrip() if name in self._begun else text.strip()
+        start, self._given[name] = self._given[name], max(self._given[name], len(text))
+        return text[start:]

@@ -40,10 +40,10 @@ class Tools:
 
     def constrained(self, params: SamplingParams) -> SamplingParams:
         """A forced call is written as JSON, whatever the model's own form for one."""
+        if params.structured_outputs and self.offered and self.choice != "none":
+            raise UserError("an answer with a format could call no tool; set tool_choice to none")
         if not self.forced:
             return params
-        if params.structured_outputs:
-            raise UserError("tool_choice demands a call, so the answer can have no other format")
         from lpp.engine.grammar import JSON_STYLE
 
         calls, rules = [], []

@@ -66,7 +66,7 @@ def main(script: str, argv: list[str]) -> None:
     try:
         names = [file.stem for file in (_FOLDER / "predictor").glob("*.yaml")]
         sys.argv = [script, *(overrides.for_hydra(argument, names) for argument in argv)]
-        hydra.main(CONF, "config", version_base="1.3")(task)()
+        hydra.main(CONF, "config")(task)()
         if len(outs) > 1:
             _gather(outs)
     except (UserError, HydraException, OmegaConfBaseException) as error:

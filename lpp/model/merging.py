@@ -28,6 +28,12 @@ def with_adapter(model: Any, folder: Path) -> Any:
             if keys:
                 raise UserError(f"it {fault} {min(keys)}")
         expected = adapted(tokens).logits.float()
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        if any(hasattr(end, "base_layer") for end in ends):
+            # They may share their weight, and merging into one would then change the other.
+            head = getattr(ends[1], "base_layer", ends[1])
+            head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False
         merged = adapted.merge_and_unload(safe_merge=True)
         error = (merged(tokens).logits - expected).norm() / expected.norm()
         if not error <= TOLERANCE[merged.dtype]:

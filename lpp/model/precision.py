@@ -42,4 +42,5 @@ def has_own_products(spec: ModelSpec, device: str) -> bool:
     from lpp.model.kernels.cpu.kernels import fits
 
     config = load_config(spec)
-    return can_fuse_config(config) and fits(config)
+    own_code = spec.trust_remote_code and getattr(config, "auto_map", None)
+    return not own_code and can_fuse_config(config) and fits(config)

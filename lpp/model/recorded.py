@@ -36,30 +36,32 @@ class RecordedModel(PagedModel):
             return super().forward(batch)
         rows, sampled = batch.count(TOKENS), batch.count(LAST)
         if rows > self._rows or batch.longest > self._positions:
-            self._rows = _room(rows, max(_LEAST, self._rows))
-            self._positions = _room(batch.longest, max(_LEAST, self._positions))
-            self._record_layers(batch)
+            positions = _room(batch.longest, max(_LEAST, self._positions))
+            self._record_layers(batch, _room(rows, max(_LEAST, self._rows)), positions)
         if sampled > self._sampled:
-            self._sampled = _room(sampled, 16)
-            self._record_head()
+            self._record_head(_room(sampled, 16))
         self._kernels.bind(batch)
         self._layers.run(rows, attention.scratch(batch.longest, self._head_size))
         self._head.run(sampled)
         return self._logits[:sampled]
 
-    def _record_layers(self, batch: Batch) -> None:
-        kernels, rows, step = self._kernels, self._rows, Attention(self.cache, batch)
-        tables = self._decoder.rotary_emb(torch.empty(0), torch.arange(self._positions)[None])
-        self._head_size, self._sampled = tables[0].shape[2], 0
+    def _record_layers(self, batch: Batch, rows: int, positions: int) -> None:
+        self._rows = self._sampled = 0  # so that a recording which fails is never run
+        kernels, step = self._kernels, Attention(self.cache, batch)
+        tables = self._decoder.rotary_emb(torch.empty(0), torch.arange(positions)[None])
+        self._head_size = tables[0].shape[2]
         with kernels.launch.recording() as self._layers:
             self._hidden = kernels.gather(self._decoder.embed_tokens.weight, TOKENS, rows)
             angles = [kernels.gather(t[0].contiguous(), POSITIONS, rows)[None] for t in tables]
             for layer in self._modules:
                 with kernels.launch.temporaries():  # it updates the hidden states in place
                     layer(self._hidden[None], position_embeddings=angles, lpp=step)
+        self._rows, self._positions = rows, positions
 
-    def _record_head(self) -> None:
+    def _record_head(self, rows: int) -> None:
+        self._sampled = 0
         kernels, norm = self._kernels, norm_terms(self._decoder.norm, self._kernels)
         with kernels.launch.recording() as self._head:
-            last = kernels.gather(self._hidden, LAST, self._sampled)
+            last = kernels.gather(self._hidden, LAST, rows)
             self._logits = self.model.lm_head(kernels.rms_norm(last, *norm))
+        self._sampled = rows

@@ -24,7 +24,7 @@ class Tokenizer:
     def __init__(self, model: ModelSpec) -> None:
         from transformers import AutoTokenizer
 
-        name = model.tokenizer or model.name
+        self._model, name = model, model.tokenizer or model.name
         with fetching(name):
             self.hf: Any = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=model.trust_remote_code
@@ -86,6 +86,32 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         return self.control_text(token) or self.decode([token], midway=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact also for a token that holds only a part of a character."""
+        if "\ufffd" not in (text := self.token_text(token)):
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        piece, spelt = self.hf.convert_ids_to_tokens(token), bytes_to_unicode()
+        if found := re.fullmatch("<0x(..)>", piece):  # SentencePiece's spelling of a byte
+            return bytes.fromhex(found[1])
+        byte_of = {char: byte for byte, char in spelt.items()}
+        return (
+            bytes(map(byte_of.__getitem__, piece)) if set(piece) <= set(byte_of) else text.encode()
+        )
+
+    @cached_property
+    def response_template(self) -> dict[str, Any] | None:
+        """How the model writes thinking and tool calls. transformers has those that Qwen lacks."""
+        own = getattr(self.hf, "response_template", None)
+        if own or not re.search("tool_call|think>", str(self.hf.chat_template)):
+            return own
+        from transformers.cli.serving.utils import get_response_template
+
+        from lpp.model.loading import load_config
+
+        return get_response_template(self.hf, load_config(self._model))
 
     def has_control(self, text: str) -> bool:
         return bool(self._control.search(text))

@@ -1,5 +1,6 @@
 """The paper's exact recipe: a LoRA adapter makes the model write its response's length."""
 
+import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,12 @@ class PaperLora(LoraTuned):
         import torch
         import torch.nn.functional as F
 
+        from lpp.model.torch_private import cpu_has_bfloat16
+
         model = self.with_lora(seed)
+        head = model.get_output_embeddings()
+        if model.device.type == "cpu" and not cpu_has_bfloat16():
+            head = copy.deepcopy(head).float()  # torch would emulate bfloat16, and slowly
 
         def loss(batch: Sequence[Example[int]]) -> torch.Tensor:
             # Labels go by position, never by token id: the end token may also be the pad token.
@@ -34,7 +40,6 @@ class PaperLora(LoraTuned):
             targets = padded(labels, model.device, _UNSCORED)
             states = final_states(model, [tokens[:-1] for tokens, _ in batch], first - 1)
             scored = targets != _UNSCORED
-            head = model.get_output_embeddings()
             logits = head(states[scored].to(head.weight.dtype)).float()
             return F.cross_entropy(logits, targets[scored], reduction="sum") / len(batch)
 

@@ -59,7 +59,8 @@ class Request:
     @property
     def scoring(self) -> bool:
         """Whether the logits of all its prompt's tokens are still wanted."""
-        return self.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
+        asked = self.params.prompt_logprobs is not None
+        return asked and len(self.prompt_logprobs) < self.prompt_len - 1
 
     @property
     def response(self) -> list[int]:

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, ValidationError
 from lpp.errors import UserError, describe
 from lpp.settings import Count, NonNegative, Positive, Share, settings
 
+_MOST_IDS = 1024
+
 StopStrings = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...],
     BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop or ()),
@@ -82,6 +84,9 @@ class SamplingParams(metaclass=_ShortErrors):
     def __post_init__(self) -> None:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens: {self.min_tokens} is above the limit, {self.max_tokens}")
+        for name in ("logit_bias", "stop_token_ids"):  # every step goes through them
+            if len(getattr(self, name) or ()) > _MOST_IDS:
+                raise ValueError(f"{name}: it may have at most {_MOST_IDS:,} tokens")
         if not 0.01 <= self.repetition_penalty <= 100:  # past these, a logit could overflow
             raise ValueError("repetition_penalty: it must be from 0.01 to 100")
         if self.structured_outputs and (self.min_tokens or self.ignore_eos):

@@ -128,7 +128,7 @@ class Local(Service):
         readers = [group.reader(request) for group, request in members if call.streamed]
         reply = Reply(
             call.route == CHAT, secrets.token_hex(12), self._name, int(time.time()),
-            members[0][1].params.logprobs, groups[0].tokenizer if call.body.get("echo") else None,
+            self._llm.engine.tokenizer, members[0][1].params.logprobs, bool(call.body.get("echo")),
         )  # fmt: skip
         unfinished = len(members)
         while unfinished:
@@ -195,6 +195,8 @@ def _with_echo(given: dict[str, Any]) -> dict[str, Any]:
     """The settings that `echo` comes to. With it, a request may ask for no new token."""
     if not isinstance(echo := given.pop("echo", False), bool):
         raise UserError("echo must be true or false")
+    if echo and "prompt_logprobs" in given:
+        raise UserError("with echo, logprobs scores the prompt too, so leave out prompt_logprobs")
     if echo and given.get("logprobs", False) is not False:
         given["prompt_logprobs"] = given["logprobs"]
     return given | {"max_tokens": 1} if echo and given.get("max_tokens") == 0 else given

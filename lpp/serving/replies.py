@@ -22,8 +22,9 @@ class Reply:
     id: str
     model: str
     created: int
+    tokenizer: Tokenizer
     alternatives: int | None = None  # of each token, if log probabilities are asked for
-    echo: Tokenizer | None = None  # if each answer follows its prompt
+    echo: bool = False  # each answer follows its prompt
     _calls: dict[int, int] = field(default_factory=dict)  # sent so far, for each choice that began
     _offsets: dict[int, int] = field(default_factory=dict)
 
@@ -70,7 +71,11 @@ class Reply:
             message = _message(content, sample.reasoning, sample.tool_calls)
             choice["message"] = {"role": "assistant"} | message
         elif self.echo:
-            choice["text"] = self.echo.decode(output.prompt_token_ids) + sample.text
+            # SentencePiece leaves out the space that a text begins with, and it is needed here.
+            decode, prompt = self.tokenizer.decode, output.prompt_token_ids
+            space = " " * (len(decode(tokens[:1], midway=True)) - len(decode(tokens[:1])))
+            choice["text"] = decode(prompt) + (sample.text and space + sample.text)
+            self._offsets[index] = len(decode(prompt)) - len(decode(prompt, midway=True))
             tokens = output.prompt_token_ids + tokens
             logprobs = [*(output.prompt_logprobs or ()), *logprobs]
         else:
@@ -81,13 +86,17 @@ class Reply:
 
     def _logprobs(self, index: int, tokens: list[int], logprobs: list[Any]) -> Json:
         if self.is_chat:
-            return {"content": token_logprobs(tokens, logprobs, self.alternatives or 0)}
+            return {
+                "content": token_logprobs(self.tokenizer, tokens, logprobs, self.alternatives or 0)
+            }
         # Only a prompt's first token has none.
         pairs = list(zip(tokens, logprobs, strict=True))
-        texts = [at[id].decoded_token if at else self._first_text(id) for id, at in pairs]
-        *offsets, self._offsets[index] = accumulate(
-            map(len, texts), initial=self._offsets.get(index, 0)
+        texts = [at[id].decoded_token if at else self.tokenizer.token_text(id) for id, at in pairs]
+        sizes = (
+            0 if self.tokenizer.control_text(id) else len(t)
+            for id, t in zip(tokens, texts, strict=True)
         )
+        *offsets, self._offsets[index] = accumulate(sizes, initial=self._offsets.get(index, 0))
         return {
             "tokens": texts,
             "token_logprobs": [at and _value(at[id])["logprob"] for id, at in pairs],
@@ -96,12 +105,8 @@ class Reply:
                 at and {lp.decoded_token: _value(lp)["logprob"] for lp in sorted(at.values())}
                 for at in logprobs
             ],
-            "text_offset": offsets,
+            "text_offset": [max(0, offset) for offset in offsets],
         }
-
-    def _first_text(self, token: int) -> str:
-        assert self.echo
-        return self.echo.token_text(token)
 
     def _envelope(self, chat_object: str, choices: list[Any]) -> Json:
         return {
@@ -114,23 +119,20 @@ class Reply:
 
 
 def token_logprobs(
-    tokens: list[int], logprobs: Sequence[Logprobs], alternatives: int
+    tokenizer: Tokenizer, tokens: list[int], logprobs: Sequence[Logprobs], alternatives: int
 ) -> list[Json]:
     """As a chat completion has them."""
 
-    def entry(found: Logprob) -> Json:
-        text = found.decoded_token
-        return {"token": text, **_value(found), "bytes": list(text.encode())}
+    def entry(id: int, at: Logprobs) -> Json:
+        text = at[id].decoded_token
+        exact = tokenizer.token_bytes(id) if "\ufffd" in text else text.encode()
+        return {"token": text, **_value(at[id]), "bytes": list(exact)}
 
-    return [
-        entry(at[id])
-        | {
-            "top_logprobs": [
-                *map(entry, sorted(at.values(), key=lambda lp: lp.rank)[:alternatives])
-            ]
-        }
-        for id, at in zip(tokens, logprobs, strict=True)
-    ]
+    def likeliest(at: Logprobs) -> list[Json]:
+        return [entry(id, at) for id in sorted(at, key=lambda id: at[id].rank)[:alternatives]]
+
+    pairs = zip(tokens, logprobs, strict=True)
+    return [entry(id, at) | {"top_logprobs": likeliest(at)} for id, at in pairs]
 
 
 def _value(found: Logprob) -> Json:
@@ -158,13 +160,15 @@ def usage(outputs: Sequence[Output]) -> Json:
     }
 
 
-def batch_result(custom_id: Any, model: str, output: Output, alternatives: int | None) -> Json:
+def batch_result(
+    custom_id: Any, model: str, tokenizer: Tokenizer, output: Output, alternatives: int | None
+) -> Json:
     """Ids come from the row's place, and there is no time, so a resumed job gives the same line."""
     body = error = None
     if output.error:
         error = {"code": "invalid_request", "message": output.error}
     else:
-        body = Reply(True, str(output.index), model, 0, alternatives).whole([output])
+        body = Reply(True, str(output.index), model, 0, tokenizer, alternatives).whole([output])
         del body["usage"]["prompt_tokens_details"]  # it depends on what ran before
     status = 400 if error else 200
     return {

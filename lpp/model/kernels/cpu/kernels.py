@@ -77,6 +77,8 @@ class CpuKernels(Kernels):
 
     def norm_heads(self, heads: Tensor, weight: Tensor, eps: float) -> None:
         tokens, count, size = heads.shape
+        if size % LANES:
+            return super().norm_heads(heads, weight, eps)
         self.launch(
             rowwise.rms_norm, tokens, heads, heads.stride(0), count, weight, size, eps, heads
         )

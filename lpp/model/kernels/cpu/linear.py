@@ -32,10 +32,10 @@ from lpp.model.kernels.cpu.simd import (
 )
 from lpp.model.kernels.cpu.tile import FLOATS, WIDTH, WORDS, emit_tiles
 
-PANEL = 2 * LANES  # output columns
+PANEL = 2 * WIDTH  # output columns
 BLOCK = 4 * LANES  # inputs that are turned together
 ZERO = 128  # what an unsigned byte of weight holds for 0
-_ROWS = 8 if isa.AVX512 else 6  # in a tile; 10 and 12 measured no faster
+_ROWS = 8 if isa.AVX512 else 5  # in a tile; more measured no faster
 _CHUNK_WORDS = 1 << 16  # of the inputs, which stay in the L2 cache while the weights pass by
 _NEAR = 1024  # words; how far ahead to fetch when a panel is used only once
 

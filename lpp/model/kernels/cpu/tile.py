@@ -31,7 +31,8 @@ from lpp.model.kernels.cpu.simd import (
 )
 
 WIDTH = 16 if isa.AVX512 else 8  # the words in a register
-SUMS = 24 if isa.AVX512 else 12  # the registers that can be spared for sums
+# The most sums for which a tile is four registers wide. Past it, widening would spill them.
+_WIDE_SUMS = 24 if isa.AVX512 else 8
 
 WORDS, FLOATS = ir.VectorType(I32, WIDTH), ir.VectorType(F32, WIDTH)
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * WIDTH)
@@ -157,9 +158,7 @@ def emit_tiles(builder, left, right, rows, most_rows: int, columns: int, body) -
     """
     product = _PRODUCTS[left.dtype, right.dtype]
     for count in range(1, most_rows + 1):
-        registers = columns // WIDTH
-        while registers * count > SUMS:
-            registers //= 2
+        registers = min(columns // WIDTH, 4 if 4 * count <= _WIDE_SUMS else 2)
         with (
             builder.if_then(builder.icmp_signed("==", rows, I64(count))),
             cgutils.for_range(builder, I64(columns // WIDTH // registers)) as loop,
