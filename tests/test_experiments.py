@@ -146,6 +146,7 @@ def test_a_rerun_after_a_crash_keeps_the_finished_rows(small, tmp_path, monkeypa
     assert measured == ["vanilla", "paper", "paper", "vanilla", "paper"]
 
 
+@pytest.mark.slow
 def test_training_leaves_a_predictor_and_logs_offline(small, tmp_path):
     out = tmp_path / "out"
     rows = run("train_predictor", out, *small, "predictor=probe", "wandb.mode=offline")
@@ -163,6 +164,7 @@ def test_training_leaves_a_predictor_and_logs_offline(small, tmp_path):
         assert key in logged
 
 
+@pytest.mark.slow
 def test_the_perception_experiment_gives_every_method_its_rows(small, tiny_llama, tmp_path):
     options = [
         "+exp=perception",
@@ -190,6 +192,7 @@ def test_a_calibrated_profile_can_be_simulated_with(small, tmp_path):
     assert authors["key_s"] == composed("cost=authors_vicuna_7b").engine.cost.key_s
 
 
+@pytest.mark.slow
 def test_peers_do_the_same_work_and_missing_ones_are_named(small, tmp_path, capsys):
     peers = "[generate,transformers_continuous,vllm]"
     one_setting = [
@@ -208,6 +211,7 @@ def test_peers_do_the_same_work_and_missing_ones_are_named(small, tmp_path, caps
     assert "vllm" in rows or "Could not run vllm: it is not installed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeypatch):
     monkeypatch.setattr(LengthSampler, "_sample", lambda *_: pytest.fail("it sampled lengths"))
     for kind in (Lora, PaperLora, Probe):

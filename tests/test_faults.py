@@ -193,6 +193,7 @@ def test_a_containers_or_slurms_limit_is_kept(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
+@pytest.mark.slow
 def test_the_kv_cache_fits_under_ulimit(tiny_llama):
     code = f"""
 import resource, psutil, lpp.engine.runner, lpp.model.kernels.cpu
@@ -216,6 +217,7 @@ def test_a_damaged_cache_is_rebuilt(small, tmp_path, monkeypatch):
     assert len(list(cache_dir().glob("*.damaged"))) == 2
 
 
+@pytest.mark.slow
 def test_a_damaged_kernel_is_compiled_again_in_a_private_folder(tmp_path):
     (tmp_path / "own.py").write_text(
         "from lpp.model.kernels.cpu.compiling import parallel\n"

@@ -161,6 +161,7 @@ def test_w8a8_is_a_product_of_turned_and_rounded_rows(inputs, outputs):
 
 
 @pytest.mark.skipif(not isa.AVX512, reason="the other tests have run the kernels for this CPU")
+@pytest.mark.slow
 def test_the_kernels_are_as_right_when_held_to_avx2():
     capped = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
     chosen = "(numba and (bfloat16 or dtype1)) or w8a8"

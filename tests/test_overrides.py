@@ -244,6 +244,7 @@ def test_a_saved_predictor_scores_and_schedules_on_other_data(log, tmp_path, no_
     assert "not a predictor" in command("eval_perception", tmp_path / "d", f"predictor={tmp_path}")
 
 
+@pytest.mark.slow
 def test_a_shipped_adapter_is_labelled_and_training_does_not_take_it(tmp_path, monkeypatch):
     monkeypatch.setattr(Lora, "fit", lambda *_: sys.exit("it trained"))
     row = command("eval_perception", tmp_path / "a", "data.limit=4")["lora"]
@@ -265,6 +266,7 @@ def test_a_split_batch_and_the_path_are_in_the_row_and_its_key(small, tmp_path, 
     )
 
 
+@pytest.mark.slow
 def test_a_predictors_own_model_loads_before_the_kv_cache(small, tiny_llama, tmp_path, monkeypatch):
     (tmp_path / "reader").symlink_to(tiny_llama)
     loaded, runner = [], Engine.runner.func

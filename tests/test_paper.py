@@ -51,6 +51,7 @@ def no_network(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", only_local)
 
 
+@pytest.mark.slow
 def test_every_table_and_figure_is_made_logged_reused_and_redrawn(
     small, tiny_llama, tmp_path, monkeypatch, no_network
 ):
@@ -100,6 +101,7 @@ def logged_keys(out):
     return {key.removesuffix("._type") for key in keys}  # a table is logged as its fields
 
 
+@pytest.mark.slow
 def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, no_network, tmp_path):
     _, tables = paper(tmp_path / "out", "scale=paper", "backend=simulate")
     assert [name for name in TABLES if tables[name].skipped] == ["table1", "table2", "table6"]

@@ -57,6 +57,7 @@ def test_greedy_tokens_are_transformers_own(case, tmp_path):
             assert any(r.recomputed for r in requests)
 
 
+@pytest.mark.slow
 def test_smollm2_under_every_policy():
     engine = engine_for(SMOL)
     texts = ["What is the capital of France?", "Write a poem about rain.", "Hi", "Name a colour."]

@@ -118,6 +118,7 @@ def test_a_killed_replicas_requests_go_elsewhere_until_none_is_left(replicas, ex
         list(answers(replicas.core(), requests()))
 
 
+@pytest.mark.slow
 def test_stage_1_samples_the_same_lengths_on_replicas(llm, model, monkeypatch, tmp_path):
     def label(replicas):
         monkeypatch.setenv("LPP_CACHE_DIR", str(tmp_path / str(replicas)))

@@ -85,6 +85,7 @@ def kept(capsys):
     return int(re.search(rf"Kept (\d+) of {ROWS} rows", capsys.readouterr().err)[1])
 
 
+@pytest.mark.slow
 def test_five_kills_and_half_written_lines(job, out, capsys):
     arguments, clean = [*job[0], "-o", str(out)], job[1]
     chance, finished = random.Random(0), 0

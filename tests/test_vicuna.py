@@ -46,6 +46,7 @@ def test_prompts_get_the_tokens_that_the_authors_gave_them(vicuna):
     assert os.environ["DISABLE_SAFETENSORS_CONVERSION"]
 
 
+@pytest.mark.slow
 def test_the_whole_of_the_papers_scale(vicuna, paper_files, tmp_path, caplog, monkeypatch):
     sampled, sample = [], LengthSampler._sample
     monkeypatch.setattr(
@@ -68,6 +69,7 @@ def test_the_whole_of_the_papers_scale(vicuna, paper_files, tmp_path, caplog, mo
     assert "train lora_paper, " in said and "answer 20 prompts" in said
 
 
+@pytest.mark.slow
 def test_the_papers_scale_samples_and_trains_its_own_lengths(vicuna, paper_files, tmp_path):
     options = ["scale=paper", "data=alpaca", "max_tokens=12", "predictor=lora", "scale.epochs=1"]
     row = command("train_predictor", tmp_path / "out", *options)["lora"]
@@ -87,6 +89,7 @@ def test_vicuna_is_not_run_on_a_cpu_unless_that_is_asked_for(
     assert "6.7 billion parameters" in error and "engine.device=cpu" in error
 
 
+@pytest.mark.slow
 def test_a_simulation_reads_with_the_stand_in_model(tiny_llama, paper_files, tmp_path, monkeypatch):
     def no_vicuna(model):
         assert model.name != VICUNA
