@@ -39,24 +39,31 @@ FEATURES = {
 
 
 def speed(repeats=3):
+    """A machine drifts by more than these cost, so each job is set against its own model's time."""
     queries, llm = Data(DataSpec(name="alpaca_vicuna")).eval[:128], LLM(MODEL, backend="replay")
     prompts, lengths = [q.prompt for q in queries], [max(1, q.lengths[0]) for q in queries]
-    llm.generate(
-        prompts, lengths=lengths
-    )  # touches the memory, which would count against the first
-    seconds = {name: [] for name in FEATURES}
+    path, passes = llm.engine.runner.path, []
+
+    def timed(batch, forward=path.forward):
+        began = time.perf_counter()
+        logits = forward(batch)
+        passes.append(time.perf_counter() - began)
+        return logits
+
+    path.forward, ratios = timed, {name: [] for name in FEATURES}
     for name in [*FEATURES] * int(repeats):
         params = SamplingParams(**FEATURES[name])
         llm.generate("Hi", params, lengths=[2])
         with llm.core.paused():
             llm.core._core.clear()  # of the prefix cache
+        passes.clear()
         began = time.perf_counter()
         outputs = llm.generate(prompts, params, lengths=lengths)
-        seconds[name].append(time.perf_counter() - began)
+        ratios[name].append((time.perf_counter() - began) / sum(passes))
         assert not any(output.error for output in outputs)
-    for name, times in seconds.items():
-        ratio = median(own / none for own, none in zip(times, seconds["none"], strict=True))
-        print(f"{name} | {median(times):.2f} s | {ratio - 1:+.1%}")
+    print("Feature | The job over its forward passes | Slower than with none")
+    for name, own in ratios.items():
+        print(f"{name} | {median(own):.3f} | {median(own) / median(ratios['none']) - 1:+.1%}")
 
 
 def schemas():
@@ -74,18 +81,19 @@ def schemas():
 
 
 def harness(questions=40):
-    """Each question is an Alpaca instruction, and the choices are the starts of four answers."""
+    """Each question begins an Alpaca instruction, and the choices are the ends of four."""
     tasks, folder = json.loads(fetch("alpaca_data.json").read_bytes()), Path(tempfile.mkdtemp())
-    starts = [" ".join(task["output"].split()[:4]) for task in tasks[:999]]
+    words = [task["instruction"].split() for task in tasks[:999]]
+    ends = [" ".join(each[-3:]) for each in words]
     rows = (
-        {"text": tasks[i]["instruction"], "choices": starts[i - i % 4 :][:4], "right": i % 4}
+        {"text": " ".join(words[i][:-3]) or "So", "choices": ends[i - i % 4 :][:4], "right": i % 4}
         for i in range(questions)
     )
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     task = {
         "task": "starts", "dataset_path": "json", "test_split": "train",
         "dataset_kwargs": {"data_files": str(folder / "rows.jsonl")},
-        "output_type": "multiple_choice", "doc_to_text": "{{text}}\nAnswer:",
+        "output_type": "multiple_choice", "doc_to_text": "{{text}}",
         "doc_to_choice": "choices", "doc_to_target": "right",
     }  # fmt: skip
     (folder / "starts.yaml").write_text(json.dumps(task))
