@@ -32,7 +32,9 @@ def with_trainer(lora, queries, ours, folder, attention):
         lora.engine.model.name, dtype=dtype, attn_implementation=attention
     )
     torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig.from_pretrained(ours, inference_mode=False))
+    config = LoraConfig.from_pretrained(ours)
+    config.inference_mode = False
+    model = get_peft_model(base, config)
     score = lora.scorer(model)
 
     class Own(Trainer):

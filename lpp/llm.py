@@ -1,24 +1,21 @@
 """The Python API."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, count
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lpp.cluster.replicas import Replicas
 from lpp.cluster.router import Router
-from lpp.data.chats import as_prompt, continued, is_message, token_ids
-from lpp.data.records import Prompt, Raw
+from lpp.data.chats import as_prompt, continued, is_message
+from lpp.data.records import Prompt
 from lpp.engine import (
     CostModel,
     Engine,
     EngineSpec,
     ModelSpec,
     answers,
-    encoded_request,
-    make_request,
 )
 from lpp.engine.engine import default_policy
 from lpp.engine.shared import Channel, SharedCore
@@ -26,9 +23,9 @@ from lpp.engine.spec import BackendName
 from lpp.engine.tools import Tools
 from lpp.errors import UserError
 from lpp.gc_tuning import seldom_collected
+from lpp.items import Item, as_raw, group_of
 from lpp.model.precision import resolved
 from lpp.model.spec import DType, Quantization
-from lpp.model.tokenizer import approximate_tokens
 from lpp.outputs import Group, Handle, Output
 from lpp.perception import load_predictor
 from lpp.perception.forecasters import forecaster_for
@@ -36,18 +33,6 @@ from lpp.scheduling import Forecast, LengthAware, Policy, Request, SamplingParam
 from lpp.scheduling.sampling import StructuredOutputsParams
 
 __all__ = ["LLM", "Output", "SamplingParams", "StructuredOutputsParams"]
-
-
-class Item(NamedTuple):
-    """A prompt with all that is its own."""
-
-    id: int
-    prompt: Any
-    params: SamplingParams
-    template_args: Mapping[str, Any] = {}
-    draws: object = None  # with the seed, it fixes the random draws; the id unless given
-    prepare: Callable[[Any], Prompt] = as_prompt  # what it raises is this prompt's error
-    tools: Tools | None = None  # if given, even with none offered, the answer is read as a message
 
 
 class LLM:
@@ -248,35 +233,8 @@ class LLM:
         return outputs(list(lazily) if isinstance(items, list) else lazily)
 
     def group(self, item: Item, template_args: Mapping[str, Any] | None = None) -> Group:
-        """A request to `core` for each sample. If the item is bad, its one request has an error."""
-        prompt, params, tools = item.prompt, item.params, item.tools or Tools()
-        args = {**(template_args or {}), **item.template_args, **tools.template_args}
-
-        def encode(given: Prompt) -> list[int]:
-            nonlocal prompt, params
-            prompt, params = item.prepare(given), tools.constrained(params)
-            if params.structured_outputs:
-                from lpp.engine.grammar import grammar_of
-
-                grammar_of(params.structured_outputs)  # here, where no step has to wait for it
-            if not self._tokenizer:
-                return approximate_tokens(prompt)
-            if tools.offered and token_ids(prompt) is not None:
-                raise UserError("tools need a chat, and this prompt is token ids")
-            return self._tokenizer.encode(prompt, args)
-
-        draws = item.id if item.draws is None else item.draws
-        requests = [first := encoded_request(next(self._ids), prompt, encode, params, draws)]
-        first.params = params
-        if params.n > 1 and not first.error and first.prompt_len < self.capacity.longest:
-            rest = replace(params, prompt_logprobs=None)
-            requests += [
-                make_request(next(self._ids), first.tokens, rest, (draws, sample))
-                for sample in range(1, params.n)
-            ]
-        for request in requests:
-            request.prompt = prompt
-        return Group(item.id, requests, self._tokenizer, item.tools)
+        """A request to `core` for each sample."""
+        return group_of(item, template_args, self._tokenizer, self._ids, self.capacity.longest)
 
     def _check_lengths(self, lengths: object) -> None:
         if lengths is None and self.backend != "live":
@@ -305,11 +263,3 @@ class LLM:
         by_index = None if lengths is None else dict(enumerate(lengths))
         outputs = self._answers(items, None, template_args, by_index)
         return sorted(outputs, key=lambda output: output.index)
-
-
-def as_raw(value: Any) -> Prompt:
-    if isinstance(prompt := as_prompt(value), str):
-        return Raw(prompt)
-    if token_ids(prompt) is None:
-        raise UserError("LLM.complete takes text or token ids; LLM.generate takes chats")
-    return prompt

@@ -5,17 +5,17 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lpp.commands.file_job import SHORT_OF_MEMORY, FileJob, Result, Rows, extended
 from lpp.commands.output import begun_with, job_files
+from lpp.commands.sampling_options import SAMPLING, option, sampling_params
 from lpp.data.chats import as_chat, with_system
 from lpp.data.files import InputRow
 from lpp.data.json_text import dumps
 from lpp.engine import Engine, ModelSpec
 from lpp.errors import UserError
-from lpp.llm import LLM, Item, Output, SamplingParams, StructuredOutputsParams
+from lpp.llm import LLM, Item, Output, SamplingParams
 from lpp.model.chat_template import check_template_args, unchanged
 from lpp.model.hub import revision, with_base
 from lpp.model.precision import resolved
@@ -29,17 +29,12 @@ from lpp.settings import digest
 
 WINDOW = 4096  # unanswered rows in memory, for the policy to choose from
 
-_SAMPLING = (
-    "temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "n", "min_p", "min_tokens",
-    "stop_token_ids", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias",
-    "logprobs", "prompt_logprobs",
-)  # fmt: skip
 # Answers depend on these options, so a job resumes only with the same ones.
-_ANSWER_OPTIONS = ("dtype", "max_new_tokens", *_SAMPLING, "system", "template_args")
+_ANSWER_OPTIONS = ("dtype", "max_new_tokens", *SAMPLING, "system", "template_args")
 
 
 def run(args: Namespace) -> int:
-    params = _sampling_params(args)
+    params = sampling_params(args)
     check_template_args(args.template_args)
     if args.raw and (args.system or args.template_args):
         raise UserError("--raw uses no chat template, so it takes no --system or --template-args")
@@ -55,7 +50,7 @@ def run(args: Namespace) -> int:
     settings = {
         "command": "generate",
         "model": revision(model, ignored=job_files(args.output)),
-        **{_option(name): getattr(args, name) for name in _ANSWER_OPTIONS},
+        **{option(name): getattr(args, name) for name in _ANSWER_OPTIONS},
         "--quantization": scheme,
         "JSON schema": form and digest(dumps(form.json)),
         "--raw": args.raw or None,
@@ -78,39 +73,6 @@ def _scheme(args: Namespace) -> Quantization | None:
         for name in ("dtype", "quantization", "trust_remote_code", "adapter")
     }
     return resolved(ModelSpec(name=args.model, **options), args.device).quantization
-
-
-def _sampling_params(args: Namespace) -> SamplingParams:
-    given = {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None}
-    try:
-        return SamplingParams(
-            max_tokens=args.max_new_tokens, structured_outputs=_schema(args.json_schema), **given
-        )
-    except UserError as error:
-        key, cause = str(error).split(":", 1)
-        name = key.partition(".")[0].replace("max_tokens", "max_new_tokens")
-        raise UserError(f"{_option(name)}:{cause}") from None
-
-
-def _option(name: str) -> str:
-    return "-n" if name == "n" else f"--{name.replace('_', '-')}"
-
-
-def _schema(path: Path | None) -> StructuredOutputsParams | None:
-    if not path:
-        return None
-    from lpp.engine.grammar import MAX_CHARACTERS, grammar_of
-
-    try:
-        with path.open("rb") as file:
-            if len(data := file.read(16 * MAX_CHARACTERS)) == 16 * MAX_CHARACTERS:
-                raise UserError(f"a schema may have at most {MAX_CHARACTERS:,} characters")
-        if not isinstance(schema := json.loads(data), dict):
-            raise UserError("a schema is a JSON object")
-        grammar_of(form := StructuredOutputsParams(json=schema))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"json_schema: {path}: {error}") from None
-    return form
 
 
 def _answer(

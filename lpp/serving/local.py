@@ -16,7 +16,8 @@ from lpp.data.records import text_of
 from lpp.data.shapes import chat_request
 from lpp.engine import Delta
 from lpp.errors import UserError
-from lpp.llm import LLM, Item, as_raw
+from lpp.items import Item, as_raw
+from lpp.llm import LLM
 from lpp.outputs import Group, Output, Sample
 from lpp.scheduling import Request, SamplingParams
 from lpp.serving.call import Call

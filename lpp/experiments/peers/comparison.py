@@ -9,14 +9,15 @@ import sys
 import tempfile
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import accumulate, chain, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 from lpp.data.records import text_of
 from lpp.errors import UserError
 from lpp.experiments.experiment import Timed
+from lpp.experiments.peers.agreement import right_tokens
 from lpp.experiments.peers.peer import Workload
 from lpp.experiments.plan import Plan
 from lpp.experiments.run import Run
@@ -60,7 +61,6 @@ _AVX2 = {
     "NUMBA_CPU_NAME": "znver3",
     "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2",
 }
-_CHECKED_PROMPT_TOKENS, _CHECKED_TOKENS = 600, 128  # of the first prompts, and of each answer
 
 Setting = dict[str, Any]
 
@@ -114,7 +114,7 @@ class Peers(Timed):
             for name, trials in runs.items():
                 trials.append(_time(run, name, trials[0]["setting"], workload, repeat))
 
-        right = _right_tokens(run, workload, [trials[0]["responses"] for trials in runs.values()])
+        right = right_tokens(run, workload, [trials[0]["responses"] for trials in runs.values()])
         rows = [
             _row(name, trials, runs["lpp"], workload) | setting | {"agreement": share}
             for (name, trials), share in zip(runs.items(), right, strict=True)
@@ -190,33 +190,6 @@ def _timed(
         len(workload.prompts) / result["seconds"],
     )
     return result | {"setting": setting}
-
-
-def _right_tokens(
-    run: Run, workload: Workload, answers: list[list[list[int]]]
-) -> list[float | None]:
-    """The share of each engine's tokens that transformers would have chosen, after the same text.
-
-    Two right answers part for good at their first near tie, so they cannot simply be compared.
-    """
-    import torch
-
-    from lpp.model.loading import load_model
-
-    if workload.temperature:
-        return [None] * len(answers)
-    device = pick_device(run.config.engine.device)
-    exact: Any = {"dtype": "float32"} if device.type == "cpu" else {}
-    model = load_model(replace(run.config.model, **exact), device)
-    count = 1 + sum(n < _CHECKED_PROMPT_TOKENS for n in accumulate(map(len, workload.prompts)))
-
-    def right(prompt: list[int], response: list[int]) -> list[bool]:
-        ids = torch.tensor([prompt + (response := response[:_CHECKED_TOKENS])], device=device)
-        best = model(ids[:, :-1], logits_to_keep=len(response)).logits.argmax(2)
-        return (best == ids[:, len(prompt) :])[0].tolist()
-
-    with torch.inference_mode():
-        return [fmean(chain(*map(right, workload.prompts[:count], each))) for each in answers]
 
 
 def _row(name: str, trials: list[Row], ours: list[Row], workload: Workload) -> Row:
