@@ -1,8 +1,8 @@
 """Training `lora` against plain peft and `Trainer`: python benchmarks/lora.py [MODEL] [ROWS]
 
-Both get the same examples, adapter, loss, batch size and schedule, for one epoch, with loading
-counted. `Trainer` also gets batches of like lengths, and computes no logits that the loss does not
-read. transformers and peft then score both saved adapters in float32, on rows that neither saw.
+Both get the same adapter, loss, schedule and batches of like lengths, for one epoch, with loading
+counted. `Trainer` computes no logits that the loss does not read. transformers and peft then score
+both saved adapters in float32, on rows that neither saw.
 """
 
 import sys
@@ -21,12 +21,24 @@ from lpp.perception.lora import Lora
 from lpp.perception.tuning import padded
 
 
+class Watched(Lora):
+    def tune(self, model, examples, loss, seed, log):
+        def noted(batch):
+            if torch.is_grad_enabled():
+                self.batches.append(batch)
+            return loss(batch)
+
+        self.batches = []
+        super().tune(model, examples, noted, seed, log)
+        del self.batches[0]  # it only measured the memory
+
+
 def plain_loss(score, model, rows, labels):
     states = model.get_decoder()(padded(rows, model.device), use_cache=False).last_hidden_state
     return score(states[range(len(rows)), [len(row) - 1 for row in rows]], labels)
 
 
-def with_trainer(lora, queries, ours, folder, attention):
+def with_trainer(lora, ours, folder, attention):
     dtype = pick_dtype("auto", pick_device())
     base = AutoModelForCausalLM.from_pretrained(
         lora.engine.model.name, dtype=dtype, attn_implementation=attention
@@ -39,21 +51,15 @@ def with_trainer(lora, queries, ours, folder, attention):
 
     class Own(Trainer):
         def compute_loss(self, model, inputs, **_):
-            return plain_loss(score, model, inputs["rows"], inputs["targets"])
+            return plain_loss(score, model, *zip(*inputs["batch"], strict=True))
 
-    examples = [{"input_ids": row, "target": target} for row, target in lora.examples(queries)]
     arguments = TrainingArguments(
-        folder, per_device_train_batch_size=lora.batch_size, num_train_epochs=lora.epochs,
-        learning_rate=lora.learning_rate, lr_scheduler_type="cosine", warmup_steps=0.03,
-        train_sampling_strategy="group_by_length", remove_unused_columns=False, report_to=[],
+        folder, per_device_train_batch_size=1, num_train_epochs=1, learning_rate=lora.learning_rate,
+        lr_scheduler_type="cosine", warmup_steps=int(0.03 * len(lora.batches)),
+        train_sampling_strategy="sequential", remove_unused_columns=False, report_to=[],
         save_strategy="no", logging_strategy="no", disable_tqdm=True, dataloader_pin_memory=False,
     )  # fmt: skip
-
-    def collate(batch):
-        return {"rows": [e["input_ids"] for e in batch], "targets": [e["target"] for e in batch]}
-
-    # lpp holds a twentieth of its rows out, so this gets as few.
-    Own(model, arguments, collate, examples[: len(examples) - len(examples) // 20]).train()
+    Own(model, arguments, lambda items: {"batch": items[0]}, lora.batches).train()
     model.save_pretrained(folder)
 
 
@@ -67,13 +73,13 @@ def held_out_loss(lora, queries, folder):
 
 
 def main(scratch, name="HuggingFaceTB/SmolLM2-135M-Instruct", rows=1024):
-    data, lora = Data(DataSpec(name="alpaca_vicuna")), Lora(epochs=1)
+    data, lora = Data(DataSpec(name="alpaca_vicuna")), Watched(epochs=1)
     lora.bind(Engine(ModelSpec(name=name)), data.limit())
     queries, ours = data.train[: int(rows)], scratch / "lpp"
     lora.fit(queries[:16], ours, 0, lambda _: None)  # so that neither pays for imports
     ways = {"lpp": lambda folder: lora.fit(queries, folder, 0, lambda _: None)}
     for kind in ("sdpa", "eager"):
-        ways[f"Trainer, {kind}"] = lambda at, kind=kind: with_trainer(lora, queries, ours, at, kind)
+        ways[f"Trainer, {kind}"] = lambda at, kind=kind: with_trainer(lora, ours, at, kind)
     print("Way | Seconds | Held-out loss")
     for way, train in ways.items():
         began = time.perf_counter()

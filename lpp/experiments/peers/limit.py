@@ -53,4 +53,4 @@ def _product_rate(device: torch.device, dtype: torch.dtype, eight_bits: bool) ->
 
 
 def _best_time(action: Callable[[], object]) -> float:
-    return min(timeit.repeat(action, number=1, repeat=12))
+    return min(timeit.repeat(action, number=1, repeat=40))  # enough to outlast a slow spell
