@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,6 +25,13 @@ def seldom_collected() -> Iterator[None]:
 @contextmanager
 def whole_process() -> Iterator[None]:
     """For an entry point, which can also spare its exit a last walk over every object."""
-    atexit.register(gc.freeze)
+    atexit.register(_before_exit)
     with seldom_collected():
         yield
+
+
+def _before_exit() -> None:
+    if "triton" in sys.modules:  # it prints a page about leaks unless its objects are collected
+        gc.unfreeze()
+    else:
+        gc.freeze()

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +17,7 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(platformdirs.user_cache_path("lpp")
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and so has what it starts
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -21,7 +21,7 @@ from lpp.errors import UserError
 from lpp.model import device as devices
 from lpp.model.budget import usable_memory
 from lpp.model.loading import load_model
-from lpp.model.paths import PATHS, Reference, paths_for
+from lpp.model.paths import PATHS, Reference, paths_for, w8a8_path
 from lpp.model.precision import resolved
 from lpp.model.spec import DType, Quantization
 from lpp.perception.lora import Lora
@@ -81,7 +81,7 @@ def _checks(args: Namespace, folder: Path) -> Iterator[Check]:
     for dtype, path in product(_dtypes(device), paths_for(model, device)):
         yield f"{path}, {dtype}", partial(_path, replace(tiny, dtype=dtype), device, path)
     if (eight := resolved(replace(tiny, quantization="8bit"), args.device)).quantization == "w8a8":
-        yield "fused, w8a8", partial(_model, Engine(eight, EngineSpec(device=args.device)))
+        yield "fused, w8a8", partial(_eight_bits, eight, device)
     yield "tokens of a whole job", partial(_job, tiny, device)
     quantizations: tuple[Quantization | None, ...] = (None, "4bit", "8bit")
     on_cpu = devices.dtype_name(devices.pick_dtype("auto", device))
@@ -151,6 +151,11 @@ def _path(spec: ModelSpec, device: torch.device, name: str) -> str:
     reference = Reference(model)
     with devices.current(device):
         return f"logits within {reference.check(PATHS[name](model)):.1e} of transformers'"
+
+
+def _eight_bits(spec: ModelSpec, device: torch.device) -> str:
+    w8a8_path(load_model(spec, device))
+    return "logits within its tolerance of transformers'"
 
 
 def _job(spec: ModelSpec, device: torch.device) -> str:

@@ -43,5 +43,6 @@ def _schema(path: Path | None) -> StructuredOutputsParams | None:
             raise UserError("a schema is a JSON object")
         grammar_of(form := StructuredOutputsParams(json=schema))
     except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"json_schema: {path}: {error}") from None
+        cause = f"it is not JSON: {error}" if isinstance(error, json.JSONDecodeError) else error
+        raise UserError(f"json_schema: {path}: {cause}") from None
     return form

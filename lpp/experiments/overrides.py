@@ -51,7 +51,8 @@ def _predictor(choice: str) -> str:
     # A folder's text must not be taken for an interpolation.
     node = {k: v.replace("${", r"\${") if isinstance(v, str) else v for k, v in settings.items()}
     name = f"saved_{digest(folder)}"
-    ConfigStore.instance().store(name, node | {"_target_": read_manifest(folder).kind}, "predictor")
+    node["_target_"] = read_manifest(folder).kind
+    ConfigStore.instance().store(name, node, "predictor", replace=True)
     return name
 
 
