@@ -7,6 +7,7 @@ import torch
 
 from lpp.errors import UserError, one_line
 from lpp.model.device import TOLERANCE
+from lpp.model.reference import own_logits
 
 
 @torch.no_grad()
@@ -14,7 +15,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
     """peft does the merging, and the result is held to the logits of peft's unmerged model."""
     from peft import PeftConfig, PeftModel
 
-    tokens = torch.arange(3, 35, device=model.device)[None]
+    tokens = list(range(3, 35))
     try:
         config = PeftConfig.from_pretrained(folder)
         if config.peft_type != "LORA":
@@ -27,7 +28,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
         ):
             if keys:
                 raise UserError(f"it {fault} {min(keys)}")
-        expected = adapted(tokens).logits.float()
+        expected = own_logits(adapted, tokens).float()
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         if any(hasattr(end, "base_layer") for end in ends):
             # They may share their weight, and merging into one would then change the other.
@@ -35,7 +36,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
             head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
             model.config.tie_word_embeddings = False
         merged = adapted.merge_and_unload(safe_merge=True)
-        error = (merged(tokens).logits - expected).norm() / expected.norm()
+        error = (own_logits(merged, tokens) - expected).norm() / expected.norm()
         if not error <= TOLERANCE[merged.dtype]:
             raise UserError(f"merging it changes its logits by {error:.1%}")
     except Exception as fault:  # peft has an error of its own for each variant that cannot merge

@@ -17,6 +17,7 @@ from lpp.model.kernels.plain import Kernels
 from lpp.model.padded import PaddedModel, UncachedModel, UnpaddedModel
 from lpp.model.paged import PagedModel
 from lpp.model.positions import counts_its_own
+from lpp.model.reference import own_logits
 from lpp.scheduling import BlockPool, Request, Step
 
 log = logging.getLogger(__name__)
@@ -60,8 +61,7 @@ class Reference:
     def __init__(self, model: Any, w8a8: bool = False) -> None:
         self._texts = _probe_texts(model.get_input_embeddings().num_embeddings)
         with torch.inference_mode():
-            rows = (torch.tensor([text], device=model.device) for text in self._texts)
-            self._logits = [model(row, use_cache=False).logits[0] for row in rows]
+            self._logits = [own_logits(model, text) for text in self._texts]
         if any(logits.isnan().any() for logits in self._logits):
             raise UserError(f"the model's logits are not numbers in {model.dtype}; try float32")
         quantized = getattr(model, "is_quantized", False)

@@ -11,7 +11,7 @@ from lpp.scheduling.blocks import BLOCK_SIZE
 
 # (token, query head) pairs in one program. `tl.dot` needs every side to be at least 16.
 DECODE_ROWS, PREFILL_ROWS = 16, 64
-TUNE = {"keys": 64, "num_warps": 4, "num_stages": 3}
+_KEYS = 64  # in one turn of attention
 
 
 @triton.jit
@@ -146,14 +146,13 @@ class CudaKernels(Kernels):
 
         out = qkv.new_empty(tokens, group * kv_heads, size)
         span, fewest = max(16, triton.next_power_of_2(size)), 0
-        keys = TUNE["keys"] if span * qkv.element_size() <= 256 else 32  # to fit in shared memory
+        keys = _KEYS if span * qkv.element_size() <= 256 else 32  # to fit in shared memory
         for least in (DECODE_ROWS, PREFILL_ROWS):
             rows = max(least, triton.next_power_of_2(group))
             if fewest < batch.tallest * group:
                 _attend[(len(batch.tiles) * kv_heads,)](
                     qkv, *pools, batch.positions, batch.tables, batch.tiles, out, scale,
                     window, group, kv_heads, size, BLOCK_SIZE, fewest, rows, keys, span,
-                    num_warps=TUNE["num_warps"], num_stages=TUNE["num_stages"],
                 )  # fmt: skip
             fewest = rows
         return out
