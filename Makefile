@@ -3,15 +3,21 @@ BIN := .venv/bin
 CHOSEN := not slow
 SELDOM_RUN := '/tests?/|/transformers/models/(?!auto|llama)|/ray/(rllib|data|serve|train|tune)/'
 
-.PHONY: ablation test test-all install shipped
+.PHONY: ablation test test-all lint pytest install shipped
 
 ablation: install
 	$(BIN)/python bench_schedule.py +exp=ablation
 
+# Side by side, since mypy takes only one core.
 test: install
+	$(MAKE) -j 2 lint pytest CHOSEN="$(CHOSEN)"
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: install
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "$(CHOSEN)"
 
 # Adds the tests that run whole experiments, which take as long as all the others.

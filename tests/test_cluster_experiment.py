@@ -27,6 +27,7 @@ def no_plot(monkeypatch):
     monkeypatch.setattr("lpp.experiments.run.write_report", lambda *_: None)
 
 
+@pytest.mark.slow
 def test_the_default_runs_every_router_and_is_then_cached(bench, tmp_path, monkeypatch):
     rows = bench(*SMALL)
     assert len(rows) == 16 and (tmp_path / "out" / "routing.png").stat().st_size

@@ -15,6 +15,7 @@ from lpp.model.kernels.plain import Kernels
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes(tiny_llama, capsys):
     assert main(["doctor", "--model", tiny_llama]) == 0
     said = capsys.readouterr().out

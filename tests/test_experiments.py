@@ -220,6 +220,7 @@ def test_the_shipped_lengths_and_predictors_match_the_defaults(tmp_path, monkeyp
     assert not any(row["unusable_predictions"] for row in rows.values())
 
 
+@pytest.mark.slow
 def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, tmp_path):
     options = ["+exp=ablation", "scale=paper", "backend=simulate", "predictor=oracle"]
     vanilla = run("bench_schedule", tmp_path / "out", *options, "data.limit=4")["vanilla"]

@@ -200,6 +200,7 @@ def replay(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_replay_shows_a_gain_only_where_there_is_one(replay, tmp_path, capsys):
     rows = [{"prompt": text, "usage": {"completion_tokens": n}} for text, n in traffic(500)]
     got = replay(rows, "--slots", "1", draw=True)

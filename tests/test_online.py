@@ -29,6 +29,7 @@ def traffic(tmp_path):
     return [f"data.path={path}", "max_tokens=64"]
 
 
+@pytest.mark.slow
 def test_lengths_pay_only_where_requests_wait(traffic, tmp_path):
     overrides = [*SMALL, *traffic, "experiment.kv_tokens=[192,null]", "experiment.loads=[0.1,2]"]
     rows = execute("bench_schedule", composed(*overrides), tmp_path)

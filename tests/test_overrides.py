@@ -222,6 +222,7 @@ def test_seeds_are_replicates_with_no_new_sampling_and_one_table(tmp_path, no_mo
     )
 
 
+@pytest.mark.slow
 def test_a_saved_predictor_scores_and_schedules_on_other_data(log, tmp_path, no_model):
     command("train_predictor", tmp_path / "a", "predictor=tfidf")
     saved, data = (

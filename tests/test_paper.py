@@ -112,6 +112,7 @@ def test_the_papers_scale_simulates_with_no_model(paper_files, no_model, no_netw
     assert {row["name"] for row in tables["table4"].unmeasured} == {"pooling", "len_token", "po"}
 
 
+@pytest.mark.slow
 def test_an_oracle_is_not_set_beside_a_published_predictor(
     paper_files, no_model, no_network, tmp_path, monkeypatch
 ):

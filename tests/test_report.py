@@ -154,6 +154,7 @@ def test_gathered_rows_keep_their_backend_and_only_their_own_runs_differences():
     assert [table.cells() for table in gather(runs).tables] == [[["live", "a"]] * 2, [["a"]]]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_gathered_into_one_table(tmp_path, monkeypatch, no_model):
     monkeypatch.setattr(sys, "argv", [])
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
